@@ -1,0 +1,1 @@
+//! Internal to ringfence: no item here is a stable interface.

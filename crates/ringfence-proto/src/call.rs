@@ -1,0 +1,258 @@
+//! What ranks must agree on before a collective may complete, and who is blamed if they do not.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use ringfence_plan::Collective;
+
+use crate::{DataType, Error, ErrorKind, Member, RankList, ReduceOp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum CallKind {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    AllToAllV,
+    Barrier,
+    Send,
+    Receive,
+}
+
+impl CallKind {
+    /// Every kind, in the order of its discriminant.
+    pub const ALL: &[Self] = &[
+        Self::AllReduce,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::Broadcast,
+        Self::Reduce,
+        Self::Gather,
+        Self::Scatter,
+        Self::AllToAllV,
+        Self::Barrier,
+        Self::Send,
+        Self::Receive,
+    ];
+
+    /// The collective that a plan for this call must compute. The other calls run no plan.
+    #[inline]
+    pub fn collective(self) -> Option<Collective> {
+        Some(match self {
+            Self::AllReduce => Collective::AllReduce,
+            Self::AllGather => Collective::AllGather,
+            Self::ReduceScatter => Collective::ReduceScatter,
+            Self::AllToAll => Collective::AllToAll,
+            Self::Broadcast => Collective::Broadcast,
+            Self::Reduce => Collective::Reduce,
+            Self::Gather => Collective::Gather,
+            Self::Scatter => Collective::Scatter,
+            Self::AllToAllV | Self::Barrier | Self::Send | Self::Receive => return None,
+        })
+    }
+
+    #[inline]
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    #[inline]
+    pub fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    #[inline]
+    pub fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Send | Self::Receive)
+    }
+
+    /// Whether the longer buffer holds one block for each rank.
+    #[inline]
+    pub fn has_blocks(self) -> bool {
+        matches!(
+            self,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll | Self::Gather | Self::Scatter
+        )
+    }
+}
+
+impl fmt::Display for CallKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAllV => "all_to_allv",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Receive => "receive",
+        })
+    }
+}
+
+/// The part of a call that every rank must share. Fields that a kind does not use are zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    pub kind: CallKind,
+    pub dtype: DataType,
+    pub op: ReduceOp,
+    pub premultiplied: bool,
+    pub root: u32,
+    /// Elements in each rank's block, the longest where they differ, or else in the whole buffer.
+    pub count: u64,
+    /// A digest of the blocks' lengths where they differ, or else 0.
+    pub uneven: u32,
+    /// A digest of the user's schedule that serves the call, or 0 for a built-in.
+    pub schedule: u32,
+}
+
+/// A [`Call`] as the words that ranks publish and compare.
+pub type Fingerprint = [u64; 3];
+
+impl Call {
+    #[inline]
+    pub fn fingerprint(&self) -> Fingerprint {
+        let tags = [self.kind as u8, self.dtype as u8, self.op as u8, self.premultiplied.into()];
+        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        [join(u32::from_le_bytes(tags), self.root), self.count, join(self.uneven, self.schedule)]
+    }
+
+    pub fn from_fingerprint([head, count, digests]: Fingerprint) -> Option<Self> {
+        let [kind, dtype, op, premultiplied] = (head as u32).to_le_bytes().map(usize::from);
+        Some(Self {
+            kind: *CallKind::ALL.get(kind)?,
+            dtype: *DataType::ALL.get(dtype)?,
+            op: *ReduceOp::ALL.get(op)?,
+            premultiplied: premultiplied != 0,
+            root: (head >> 32) as u32,
+            count,
+            uneven: digests as u32,
+            schedule: (digests >> 32) as u32,
+        })
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, dtype, count, .. } = self;
+        match kind {
+            CallKind::Barrier => return write!(f, "{kind}"),
+            CallKind::AllToAllV => return write!(f, "{kind}({dtype})"),
+            _ if self.uneven != 0 => {
+                write!(f, "{kind}(uneven blocks #{:08x} of up to {count} x {dtype}", self.uneven)?
+            }
+            _ if kind.has_blocks() => write!(f, "{kind}(blocks of {count} x {dtype}")?,
+            _ => write!(f, "{kind}({count} x {dtype}")?,
+        }
+        if kind.reduces() {
+            write!(f, ", {}{}", if self.premultiplied { "pre-multiplied " } else { "" }, self.op)?;
+        }
+        if kind.is_rooted() {
+            write!(f, ", root={}", self.root)?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// The error for call number `number`, if the ranks' fingerprints differ.
+///
+/// The minority is blamed, and on a tie the group without the lowest rank, so that every rank
+/// reaches the same verdict.
+#[cold]
+pub fn compare_calls(number: u64, calls: &[Fingerprint], members: &[Member]) -> Option<Error> {
+    let mut votes = HashMap::<Fingerprint, usize>::new();
+    calls.iter().for_each(|call| *votes.entry(*call).or_default() += 1);
+    let usual = *calls.iter().rev().max_by_key(|call| votes[*call])?;
+    let (most, odd): (Vec<_>, Vec<_>) = (0..calls.len()).partition(|&rank| calls[rank] == usual);
+    let first = *odd.first()?;
+
+    let [theirs, ours] = [calls[first], usual].map(Call::from_fingerprint);
+    let describe = |call: Option<Call>| call.map_or("something unknown".into(), |c| c.to_string());
+    let mut message = format!(
+        "call {number}: {} called {}, but {} called {}",
+        members[first],
+        describe(theirs),
+        RankList(&most),
+        describe(ours),
+    );
+    if theirs
+        .zip(ours)
+        .is_some_and(|(theirs, ours)| Call { schedule: ours.schedule, ..theirs } == ours)
+    {
+        message += "; they chose different schedules, as happens when only some call in place";
+    }
+    if odd.len() > 1 {
+        message += &format!("; {} differed too", RankList(&odd[1..]));
+    }
+    Some(Error::new(ErrorKind::Mismatch, odd, message))
+}
+
+/// A digest that is the same in every process and never 0. It guards against accident only.
+pub fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
+    let mix = |state: u64, word: u64| {
+        let product = u128::from(state ^ word) * 0x9e37_79b9_7f4a_7c15;
+        (product as u64 ^ (product >> 64) as u64).wrapping_add(0x2545_f491_4f6c_dd1d)
+    };
+    words.into_iter().fold(0x6a09_e667_f3bc_c908, mix) | 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SUM: Call = Call {
+        kind: CallKind::AllReduce,
+        dtype: DataType::F32,
+        op: ReduceOp::Sum,
+        premultiplied: false,
+        root: 0,
+        count: 1000,
+        uneven: 0,
+        schedule: 0,
+    };
+
+    fn compare(calls: &[Call]) -> Option<Error> {
+        let member =
+            |rank| Member { rank, pid: 70, host: "a".into(), process: 1, global_rank: None };
+        let members: Vec<_> = (0..calls.len()).map(member).collect();
+        compare_calls(7, &calls.iter().map(Call::fingerprint).collect::<Vec<_>>(), &members)
+    }
+
+    #[test]
+    fn the_minority_is_blamed_with_both_values() {
+        let error = compare(&[Call { count: 1234, ..SUM }, SUM, SUM]).unwrap();
+        assert_eq!(error.ranks(), [0]);
+        assert_eq!(
+            error.to_string(),
+            "call 7: rank 0 (pid 70 on a) called all_reduce(1234 x float32, sum), \
+             but ranks 1, 2 called all_reduce(1000 x float32, sum)"
+        );
+    }
+
+    #[test]
+    fn a_tie_blames_the_higher_rank_and_agreement_blames_nobody() {
+        assert_eq!(compare(&[SUM, Call { op: ReduceOp::Max, ..SUM }]).unwrap().ranks(), [1]);
+        assert_eq!(compare(&[SUM, SUM]), None);
+    }
+
+    #[test]
+    fn a_fingerprint_holds_the_whole_call() {
+        for &kind in CallKind::ALL {
+            for (&dtype, &op) in DataType::ALL.iter().zip(ReduceOp::ALL.iter().cycle()) {
+                let call = Call { kind, dtype, op, root: 5, uneven: 9, schedule: 11, ..SUM };
+                assert_eq!(Call::from_fingerprint(call.fingerprint()), Some(call));
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a ringfence call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rank passed an argument that no call accepts.
+    InvalidArgument,
+    /// Ranks made different calls, or a message was not the size that its receiver expected.
+    Mismatch,
+    /// A rank died, or closed the communicator, while others still needed it.
+    PeerGone,
+    /// A rank did not come in time.
+    Timeout,
+    /// A rank aborted the communicator, or was interrupted in a call.
+    Aborted,
+    /// An environment variable or a schedule is unusable, or differs between ranks.
+    Configuration,
+    /// The operating system refused something.
+    System,
+    /// There is no usable GPU, or its driver reported an error.
+    Device,
+}
+
+/// Why a call failed. Once a communicator has failed, every call on every rank gives that cause.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    ranks: Vec<usize>,
+    message: String,
+}
+
+impl Error {
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, ranks: impl Into<Vec<usize>>, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, ranks: ranks.into(), message: message.into() }))
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, in ascending order. Empty where the cause lies with none.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}

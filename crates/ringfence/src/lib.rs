@@ -1,0 +1,1 @@
+//! Verified collective communication.
