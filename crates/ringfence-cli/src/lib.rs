@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod doctor;
 mod explain;
+mod launch;
 mod outcome;
 mod run;
 mod show;

@@ -1,11 +1,74 @@
-use crate::outcome::{Format, Outcome, Stop};
+//! `ringfence run`: starts local copies of a program, as torchrun would.
+
+mod preload;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::launch::{self, Ended, Job, Launcher, Relay};
+use crate::outcome::{Format, Outcome, Status, Stop};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// How many copies to start.
+    #[arg(long, value_name = "N", value_parser = launch::parse_ranks)]
+    ranks: usize,
+    /// Preload ringfence's NCCL library, so that programs written for NCCL run on it.
+    #[arg(long)]
+    nccl: bool,
+    /// With json, stdout holds only how each rank ended, and all their output goes to stderr.
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+    /// The program and its arguments.
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
 }
 
-pub fn main(_: Args) -> Outcome {
-    Err(Stop::failure("this build has no `run` command"))
+pub fn main(args: Args) -> Outcome {
+    let preload = args.nccl.then(preload::list_with_our_nccl).transpose()?;
+    let launcher = Launcher::behind_a_guard()?;
+    let relay = if args.format == Format::Json { Relay::AllToStderr } else { Relay::Prefixed };
+    let mut job = Job::new(launcher, args.ranks, relay)?;
+    for rank in 0..args.ranks {
+        let mut command = Command::new(&args.command[0]);
+        command.args(&args.command[1..]);
+        command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.envs(preload.iter().map(|list| ("LD_PRELOAD", list)));
+        // Python would hold its output back from a pipe, and each rank would take every core.
+        let defaults = [("PYTHONUNBUFFERED", true), ("OMP_NUM_THREADS", args.ranks > 1)];
+        for (name, wanted) in defaults {
+            if wanted && std::env::var_os(name).is_none() {
+                command.env(name, "1");
+            }
+        }
+        job.spawn(command)
+            .map_err(|error| Stop::usage(format!("cannot run {:?}: {error}", args.command[0])))?;
+    }
+    let ended = job.wait()?;
+
+    let failures: Vec<_> = ended.iter().filter(|rank| rank.failed()).collect();
+    if args.format == Format::Json {
+        let first = failures.first().map(|rank| rank.rank);
+        writeln!(io::stdout(), "{}", json!({"first_failure": first, "ranks": ended}))?;
+    }
+    match failures.first() {
+        None => Ok(Status::Success),
+        Some(first) => Err(Stop::failure(report(first, &ended))),
+    }
+}
+
+fn report(first: &Ended, all: &[Ended]) -> String {
+    let mut text = format!("{first}");
+    for line in &first.last_words {
+        text += &format!("\n  | {line}");
+    }
+    for other in all.iter().filter(|other| other.rank != first.rank) {
+        if other.failed() || other.stopped {
+            text += &format!("\nthen {other}");
+        }
+    }
+    text
 }

@@ -1,0 +1,168 @@
+//! Starts the ranks of a local job, watches them, and leaves none behind.
+
+mod ended;
+mod launcher;
+mod relay;
+mod signals;
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+pub use self::ended::Ended;
+pub use self::launcher::Launcher;
+pub use self::relay::Relay;
+use self::relay::Streams;
+
+const MAX_RANKS: usize = 1024;
+/// How long the other ranks get to report a failure themselves, and then to obey a signal.
+const GRACE: Duration = Duration::from_secs(3);
+
+pub fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}"))
+}
+
+pub struct Job {
+    launcher: Launcher,
+    relay: Relay,
+    variables: Vec<(&'static str, String)>,
+    running: Vec<Running>,
+    ended: Vec<(Ended, Streams)>,
+}
+
+struct Running {
+    rank: usize,
+    pid: Pid,
+    streams: Streams,
+    signalled: bool,
+}
+
+impl Job {
+    pub fn new(launcher: Launcher, ranks: usize, relay: Relay) -> io::Result<Self> {
+        let variables = torchrun_variables(ranks)?;
+        Ok(Self { launcher, relay, variables, running: Vec::new(), ended: Vec::new() })
+    }
+
+    /// Starts the next rank.
+    pub fn spawn(&mut self, mut command: Command) -> io::Result<()> {
+        let rank = self.running.len();
+        command.envs(self.variables.iter().cloned());
+        command.envs(["RANK", "LOCAL_RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
+        if self.relay != Relay::Inherited {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        let parent = process::getpid();
+        let die_with_parent = move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if process::getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
+        };
+        // SAFETY: the closure makes two system calls and neither allocates nor locks.
+        unsafe { command.pre_exec(die_with_parent) };
+        #[expect(clippy::zombie_processes, reason = "`reap` waits for any child")]
+        let mut child = command.spawn()?;
+        let streams = self.relay.start(rank, &mut child)?;
+        self.running.push(Running {
+            rank,
+            pid: Pid::from_child(&child),
+            streams,
+            signalled: false,
+        });
+        Ok(())
+    }
+
+    /// Waits for every rank, and returns them with the one that failed first at the front.
+    ///
+    /// A signal that ends the job is passed on to the ranks, and then ends this process.
+    pub fn wait(mut self) -> io::Result<Vec<Ended>> {
+        let mut next_step: Option<(Instant, Signal)> = None;
+        let mut interrupted = None;
+        while self.reap()? {
+            if next_step.is_none() && self.ended.iter().any(|(ended, _)| ended.failed()) {
+                next_step = Some((Instant::now() + GRACE, Signal::TERM));
+            }
+            let Some(caught) = self.launcher.next_signal(next_step.map(|(when, _)| when))? else {
+                self.stop(next_step.map(|(_, signal)| signal));
+                next_step = Some((Instant::now() + GRACE, Signal::KILL));
+                continue;
+            };
+            if caught.ends_job() {
+                self.stop(caught.to_pass_on());
+                if interrupted.replace(caught.signal).is_none() {
+                    next_step = Some((Instant::now() + GRACE, Signal::KILL));
+                }
+            } else {
+                self.send(caught.to_pass_on());
+            }
+        }
+        self.launcher.kill_descendants();
+        let collect =
+            |(ended, streams): (Ended, Streams)| Ended { last_words: streams.finish(), ..ended };
+        let mut ended: Vec<_> = self.ended.drain(..).map(collect).collect();
+        if let Some(signal) = interrupted.or_else(|| self.launcher.pending_end()) {
+            signals::die_of(signal);
+        }
+        ended::put_cause_first(&mut ended);
+        Ok(ended)
+    }
+
+    /// Collects the ranks that have ended, and says whether any still runs.
+    fn reap(&mut self) -> io::Result<bool> {
+        let before = self.ended.len();
+        while !self.running.is_empty() {
+            let Some((pid, status)) = process::wait(WaitOptions::NOHANG)? else { break };
+            if let Some(index) = self.running.iter().position(|running| running.pid == pid) {
+                let Running { rank, streams, signalled, .. } = self.running.remove(index);
+                self.ended.push((Ended::new(rank, pid, status, signalled), streams));
+            }
+        }
+        // Of ranks found together, one that was killed is likelier the cause than the effect.
+        self.ended[before..].sort_by_key(|(ended, _)| ended.signal.is_none());
+        Ok(!self.running.is_empty())
+    }
+
+    fn send(&self, signal: Option<Signal>) {
+        for (running, signal) in self.running.iter().zip(signal.iter().cycle()) {
+            let _ = process::kill_process(running.pid, *signal);
+        }
+    }
+
+    fn stop(&mut self, signal: Option<Signal>) {
+        self.send(signal);
+        self.running.iter_mut().for_each(|running| running.signalled = true);
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.launcher.kill_descendants();
+    }
+}
+
+/// The variables that are the same on every rank.
+fn torchrun_variables(ranks: usize) -> io::Result<Vec<(&'static str, String)>> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let fixed = [
+        ("GROUP_RANK", "0"),
+        ("GROUP_WORLD_SIZE", "1"),
+        ("ROLE_NAME", "default"),
+        ("MASTER_ADDR", "127.0.0.1"),
+        ("TORCHELASTIC_RESTART_COUNT", "0"),
+        ("TORCHELASTIC_MAX_RESTARTS", "0"),
+        // There is no agent, so rank 0 hosts PyTorch's store.
+        ("TORCHELASTIC_USE_AGENT_STORE", "False"),
+    ];
+    let mut variables: Vec<_> = fixed.map(|(name, value)| (name, value.to_owned())).into();
+    variables.extend(
+        ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"].map(|name| (name, ranks.to_string())),
+    );
+    variables.push(("MASTER_PORT", port.to_string()));
+    variables.push(("TORCHELASTIC_RUN_ID", format!("{:x}-{now:x}", std::process::id())));
+    Ok(variables)
+}
