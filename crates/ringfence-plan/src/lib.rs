@@ -5,5 +5,7 @@
 
 pub mod builtin;
 mod plan;
+mod verify;
 
 pub use plan::*;
+pub use verify::*;
