@@ -1,11 +1,147 @@
-use crate::outcome::{Format, Outcome, Stop};
+//! `ringfence check`: verifies schedules, and says where and why one is wrong.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use ringfence_plan::diagnostic::{Diagnostic, LABELS_SHOWN, counted, excerpt, printable};
+use ringfence_plan::msccl::{self, BoundedFifo, Report, Runtime};
+use ringfence_plan::{Placement, Source};
+use serde::Serialize;
+
+use crate::outcome::{Format, Outcome, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// MSCCL XML schedules.
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+
+    /// Also hold each file against this executor's limits: msccl, azure or rccl.
+    #[arg(long, value_name = "NAME")]
+    runtime: Option<Runtime>,
+
+    /// JSON gives one object a line, one line a file.
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
-pub fn main(_: Args) -> Outcome {
-    Err(Stop::failure("this build has no `check` command"))
+#[derive(Serialize)]
+struct FileJson<'a> {
+    file: &'a str,
+    /// `None` for a file that cannot be read.
+    verdict: Option<&'static str>,
+    bounded_fifo: &'static str,
+    diagnostics: Vec<DiagnosticJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct DiagnosticJson<'a> {
+    severity: &'static str,
+    code: &'static str,
+    line: Option<usize>,
+    message: &'a str,
+    labels: Vec<LabelJson<'a>>,
+    notes: &'a [String],
+    help: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct LabelJson<'a> {
+    line: usize,
+    message: &'a str,
+}
+
+pub fn main(args: Args) -> Outcome {
+    let mut status = Status::Success;
+    for path in &args.files {
+        status = status.max(check_file(path, &args)?);
+    }
+    Ok(status)
+}
+
+fn check_file(path: &Path, args: &Args) -> Outcome {
+    let source = match Source::read(path) {
+        Ok(source) => source,
+        Err(cause) => {
+            let source = Source::new(path.display().to_string(), "");
+            let message = cannot_read(path, &cause);
+            let _ = writeln!(io::stderr(), "error: {message}");
+            if args.format == Format::Json {
+                let diagnostics = [Diagnostic::error("unreadable", message)];
+                print_json(&source, None, BoundedFifo::NotApplicable, &diagnostics)?;
+            }
+            return Ok(Status::Usage);
+        }
+    };
+    let report = msccl::check(&source);
+    let (bounded, mut diagnostics) = report.review();
+    if let (Some(runtime), Some((algo, _))) = (args.runtime, &report.schedule) {
+        diagnostics.extend(runtime.review(algo));
+    }
+    match args.format {
+        Format::Json => print_json(&source, Some(report.verdict.name()), bounded, &diagnostics)?,
+        Format::Text => print_text(&source, &report, &diagnostics)?,
+    }
+    Ok(if report.plans.is_ok() { Status::Success } else { Status::Failure })
+}
+
+pub fn cannot_read(path: &Path, cause: &io::Error) -> String {
+    printable(&format!("cannot read {}: {cause}", path.display()))
+}
+
+fn print_text(source: &Source, report: &Report, diagnostics: &[Diagnostic]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    let colour = out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
+    for diagnostic in diagnostics {
+        writeln!(out, "{}\n", diagnostic.render(source, colour))?;
+    }
+    let summary = summary(report).map(|summary| format!(" ({summary})")).unwrap_or_default();
+    let line = format!("{}: {}{summary}", source.name(), report.verdict.name());
+    writeln!(out, "{}", printable(&line))
+}
+
+/// Such as `allreduce on 4 ranks, in place, 28 steps`.
+pub fn summary(report: &Report) -> Option<String> {
+    let (algo, _) = report.schedule.as_ref()?;
+    let ranks = algo.gpus.len();
+    let mut parts = vec![format!("{} on {}", excerpt(&algo.coll), counted(ranks, "rank"))];
+    if let Ok(plans) = &report.plans
+        && algo.collective().is_rooted()
+    {
+        let roots =
+            (0..ranks as u32).filter(|&root| plans.iter().all(|plan| plan.serves_root(root)));
+        parts.push(format!("root {}", ringfence_plan::diagnostic::list(roots, " or ")));
+    }
+    parts.push(String::from(match algo.placements()[..] {
+        [Placement::InPlace] => "in place",
+        [Placement::OutOfPlace] => "out of place",
+        _ => "in and out of place",
+    }));
+    parts.push(counted(algo.steps.len(), "step"));
+    Some(parts.join(", "))
+}
+
+fn print_json(
+    source: &Source,
+    verdict: Option<&'static str>,
+    bounded: BoundedFifo,
+    diagnostics: &[Diagnostic],
+) -> io::Result<()> {
+    let diagnostics = diagnostics.iter().map(|diagnostic| {
+        let labels = diagnostic.labels.iter().take(LABELS_SHOWN);
+        DiagnosticJson {
+            severity: diagnostic.severity.name(),
+            code: diagnostic.code,
+            line: diagnostic.line(source),
+            message: &diagnostic.message,
+            labels: labels
+                .map(|label| LabelJson { line: label.place.line(source), message: &label.text })
+                .collect(),
+            notes: &diagnostic.notes,
+            help: diagnostic.help.as_deref(),
+        }
+    });
+    let diagnostics = diagnostics.collect();
+    let file = FileJson { file: source.name(), verdict, bounded_fifo: bounded.name(), diagnostics };
+    writeln!(io::stdout(), "{}", serde_json::to_string(&file)?)
 }

@@ -4,8 +4,14 @@
 #![forbid(unsafe_code)]
 
 pub mod builtin;
+pub mod diagnostic;
+pub mod msccl;
 mod plan;
+mod schedule;
+mod source;
 mod verify;
 
 pub use plan::*;
+pub use schedule::{LoadError, Schedule};
+pub use source::{MAX_FILE_BYTES, Source};
 pub use verify::*;

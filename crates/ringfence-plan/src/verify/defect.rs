@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use crate::diagnostic::list;
 use crate::{Address, Buffer, Event};
 
 /// A step of a plan.
@@ -79,17 +80,6 @@ pub enum Defect {
 
     #[error("{0}")]
     WrongResult(Box<WrongOutput>),
-}
-
-/// The first few items, and how many more there are.
-pub(crate) fn list<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    const SHOWN: usize = 6;
-    let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => shown.join(separator),
-        more => format!("{} and {more} more", shown.join(separator)),
-    }
 }
 
 impl WrongOutput {

@@ -1,0 +1,125 @@
+//! Gives a schedule its verdict.
+
+use super::{Algo, BoundedFifo, Links, explain, fifo, lower, read};
+use crate::diagnostic::{Diagnostic, Place};
+use crate::{Collective, Defect, Source, Verified, verify};
+
+/// Where several apply, the first wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Malformed,
+    OutOfBounds,
+    Unmatched,
+    Deadlock,
+    Race,
+    Uninitialized,
+    WrongResult,
+    /// Safe, but of a collective whose result is not known.
+    Unchecked,
+    Ok,
+}
+
+pub(super) type Finding = Box<Diagnostic>;
+
+#[derive(Debug)]
+pub struct Report {
+    pub verdict: Verdict,
+    /// Whatever could be read, defective or not.
+    pub schedule: Option<(Algo, Links)>,
+    /// A plan for each placement that the schedule offers, or its first defect.
+    pub plans: Result<Vec<Verified>, Box<Diagnostic>>,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Malformed => "malformed",
+            Self::OutOfBounds => "out-of-bounds",
+            Self::Unmatched => "unmatched",
+            Self::Deadlock => "deadlock",
+            Self::Race => "race",
+            Self::Uninitialized => "uninitialized",
+            Self::WrongResult => "wrong-result",
+            Self::Unchecked => "unchecked",
+            Self::Ok => "ok",
+        }
+    }
+
+    pub(super) fn of(defect: &Defect) -> Self {
+        match defect {
+            Defect::Malformed { .. } => Self::Malformed,
+            Defect::OutOfBounds { .. } => Self::OutOfBounds,
+            Defect::NeverSignalled { .. } | Defect::Deadlock(_) => Self::Deadlock,
+            Defect::Overlap { .. } | Defect::Race { .. } => Self::Race,
+            Defect::Uninitialized(_) => Self::Uninitialized,
+            Defect::WrongResult(_) => Self::WrongResult,
+        }
+    }
+}
+
+pub fn check(source: &Source) -> Report {
+    match read::read(source.text()) {
+        Ok(algo) => check_algo(algo),
+        Err(finding) => Report { verdict: Verdict::Malformed, schedule: None, plans: Err(finding) },
+    }
+}
+
+/// `algo` must be as the reader leaves it, with its ranges, ranks and peers consistent.
+pub fn check_algo(algo: Algo) -> Report {
+    let (links, linked) = Links::of(&algo);
+    let (verdict, plans) = match linked.and_then(|()| verify_placements(&algo, &links)) {
+        Ok(plans) if algo.collective() == Collective::Custom => (Verdict::Unchecked, Ok(plans)),
+        Ok(plans) => (Verdict::Ok, Ok(plans)),
+        Err((verdict, finding)) => (verdict, Err(finding)),
+    };
+    Report { verdict, schedule: Some((algo, links)), plans }
+}
+
+fn verify_placements(algo: &Algo, links: &Links) -> Result<Vec<Verified>, (Verdict, Finding)> {
+    let (mut plans, mut defects) = (Vec::new(), Vec::new());
+    for placement in algo.placements() {
+        match verify(lower::lower(algo, links, placement, None)) {
+            Ok(plan) => plans.push(plan),
+            Err(defect) => defects.push((placement, defect)),
+        }
+    }
+    let Some((placement, defect)) = defects.iter().min_by_key(|(_, defect)| Verdict::of(defect))
+    else {
+        return Ok(plans);
+    };
+    let mut finding = explain::defect(algo, links, *placement, defect);
+    if !plans.is_empty() {
+        finding = explain::only_in(algo, *placement, finding);
+    }
+    Err((Verdict::of(defect), Box::new(finding)))
+}
+
+impl Report {
+    /// Whether the schedule also ends on MSCCL's bounded buffers, and its diagnostics: the defect,
+    /// if any, and then what a sound schedule's user should still know.
+    pub fn review(&self) -> (BoundedFifo, Vec<Diagnostic>) {
+        let mut diagnostics: Vec<_> =
+            self.plans.as_ref().err().map(|e| (**e).clone()).into_iter().collect();
+        let (algo, links) = match (&self.schedule, self.verdict) {
+            (_, Verdict::Deadlock) => return (BoundedFifo::Deadlock, diagnostics),
+            (Some(schedule), verdict) if verdict > Verdict::Deadlock => schedule,
+            _ => return (BoundedFifo::NotApplicable, diagnostics),
+        };
+        let stall = fifo::warning(algo, links);
+        let bounded = if stall.is_some() { BoundedFifo::Deadlock } else { BoundedFifo::Ok };
+        diagnostics.extend(stall);
+        diagnostics.extend(explain::remarks(algo, self.plans.as_deref().unwrap_or_default()));
+        (bounded, diagnostics)
+    }
+}
+
+pub(super) fn malformed(message: impl Into<String>) -> Diagnostic {
+    Diagnostic::error(Verdict::Malformed.name(), message)
+}
+
+pub(super) fn too_large(what: &str, limit: usize, place: Place) -> Finding {
+    let finding = Diagnostic::error("too-large", format!("more than {limit} {what}"));
+    Box::new(finding.label(place, "ringfence's limit is passed here").help(SHRINK))
+}
+
+pub(super) const SHRINK: &str = "use fewer ranks, instances or chunks";
