@@ -45,7 +45,7 @@ impl Verdict {
         }
     }
 
-    pub(super) fn of(defect: &Defect) -> Self {
+    pub fn of(defect: &Defect) -> Self {
         match defect {
             Defect::Malformed { .. } => Self::Malformed,
             Defect::OutOfBounds { .. } => Self::OutOfBounds,

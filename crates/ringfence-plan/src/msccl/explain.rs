@@ -11,8 +11,9 @@ use crate::{
     verify,
 };
 
-/// Trying both orders of a race verifies the schedule twice more, so only up to this size.
-const MOST_STEPS_FOR_TRIALS: usize = 200_000;
+/// Each try at mending a race verifies the schedule again. This many steps are spent on each order.
+const STEPS_FOR_TRIALS: usize = 200_000;
+const MOST_TRIALS: usize = 64;
 
 pub(super) fn defect(
     algo: &Algo,
@@ -109,22 +110,32 @@ pub(super) fn waiting(algo: &Algo, steps: impl Iterator<Item = usize>) -> String
     }
 }
 
-fn race(algo: &Algo, links: &Links, placement: Placement, a: Access, b: Access) -> Diagnostic {
-    let step = |access: Access| access.site.origin as usize;
-    let verdict_if = |first, then| {
+/// Looks for one dependency that makes the schedule verify, starting from `then` after `first`.
+/// Where one of the two still races with a third step, that step takes the other's place.
+fn mend(
+    algo: &Algo,
+    links: &Links,
+    placement: Placement,
+    (mut first, mut then): (Access, Access),
+) -> Option<(Access, Access)> {
+    for _ in 0..(STEPS_FOR_TRIALS / algo.steps.len()).min(MOST_TRIALS) {
         let trial = Trial { first: step(first), then: step(then) };
-        match (algo.steps.len() <= MOST_STEPS_FOR_TRIALS)
-            .then(|| verify(lower(algo, links, placement, Some(trial))))
-        {
-            Some(Ok(_)) => Verdict::Ok,
-            Some(Err(defect)) => Verdict::of(&defect),
-            None => Verdict::Race,
-        }
-    };
-    let (writer, other) = if a.writes { (a, b) } else { (b, a) };
-    let (forwards, backwards) = (verdict_if(writer, other), verdict_if(other, writer));
-    let reverse = backwards == Verdict::Ok && forwards != Verdict::Ok;
-    let (first, then) = if reverse { (other, writer) } else { (writer, other) };
+        let (a, b) = match verify(lower(algo, links, placement, Some(trial))) {
+            Ok(_) => return Some((first, then)),
+            Err(Defect::Race { first, second }) => (first, second),
+            Err(_) => return None,
+        };
+        (first, then) = [(a, b), (b, a)]
+            .into_iter()
+            .find(|&(a, b)| step(a) == trial.first || step(b) == trial.then)?;
+    }
+    None
+}
+
+fn race(algo: &Algo, links: &Links, placement: Placement, a: Access, b: Access) -> Diagnostic {
+    let orders = if a.writes { [(a, b), (b, a)] } else { [(b, a), (a, b)] };
+    let mended = orders.into_iter().find_map(|order| mend(algo, links, placement, order));
+    let (first, then) = mended.unwrap_or(orders[0]);
 
     let (block, index) = (algo.block_of(step(first)).id, algo.index_in_block(step(first)));
     let dependency = format!("depid=\"{block}\" deps=\"{index}\"");
@@ -147,14 +158,14 @@ fn race(algo: &Algo, links: &Links, placement: Placement, a: Access, b: Access) 
     let mut finding = Diagnostic::error("race", message)
         .label(tag(algo, then.site), label(then))
         .label(tag(algo, first.site), label(first));
-    if a.address != b.address {
+    if first.address != then.address {
         finding = finding.note(format!(
             "in place, {} and {} are one chunk",
-            chunk(a.address),
-            chunk(b.address)
+            chunk(first.address),
+            chunk(then.address)
         ));
     }
-    let note = match (reverse || forwards == Verdict::Ok, algo.collective()) {
+    let note = match (mended.is_some(), algo.collective()) {
         (true, Collective::Custom) => "with that dependency the schedule is safe",
         (true, _) => "with that dependency the schedule verifies",
         (false, _) => "the opposite order may be the one meant, and more defects may follow",
@@ -235,6 +246,10 @@ pub(super) fn remarks(algo: &Algo, plans: &[Verified]) -> Vec<Diagnostic> {
         );
     }
     remarks
+}
+
+fn step(access: Access) -> usize {
+    access.site.origin as usize
 }
 
 fn tag(algo: &Algo, site: Site) -> Place {

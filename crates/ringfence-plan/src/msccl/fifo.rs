@@ -176,7 +176,7 @@ pub(super) fn warning(algo: &Algo, links: &Links) -> Option<Diagnostic> {
         finding = finding.label(Place::Tag(algo.steps[step].at), label);
     }
     finding = finding.note(format!(
-        "a {} connection has {slots} slots of {}, and this schedule needs {}; ringfence gives it those",
+        "with {}, a connection has {slots} slots of {}, and this schedule needs {}; ringfence gives it those",
         protocol.name(),
         size(protocol.slot_bytes()),
         least_passing(slots, |slots| ends(slots, 1)),

@@ -1,5 +1,7 @@
 //! Reads MSCCL XML in one pass. Nothing is allocated on the word of a count in the file.
 
+use std::collections::BTreeMap;
+
 use quick_xml::Reader;
 use quick_xml::events::Event;
 
@@ -111,8 +113,9 @@ fn find_algo(text: &str) -> Option<usize> {
 struct Builder {
     algo: Algo,
     ranks: u32,
-    /// The `id` of each GPU read so far.
-    ids: Vec<u32>,
+    gpus: BTreeMap<u32, Gpu>,
+    /// The `id` of the open `gpu` element.
+    rank: u32,
 }
 
 impl Builder {
@@ -138,7 +141,7 @@ impl Builder {
             let expected = format!("a multiple of {ranks}, to give each rank an equal share");
             return Err(tag.invalid("nchunksperloop", &expected));
         }
-        Ok(Self { algo, ranks, ids: Vec::new() })
+        Ok(Self { algo, ranks, gpus: BTreeMap::new(), rank: 0 })
     }
 
     fn add(&mut self, tag: &Tag) -> Result<(), Finding> {
@@ -154,19 +157,19 @@ impl Builder {
 
     fn add_gpu(&mut self, tag: &Tag) -> Result<(), Finding> {
         let id = tag.count("id", 0)?;
-        if id >= self.ranks || self.ids.len() == self.ranks as usize {
+        if id >= self.ranks || self.gpus.contains_key(&id) {
             return Err(
                 tag.invalid("id", &format!("below ngpus=\"{}\", and used once", self.ranks))
             );
         }
         let [input, output, scratch] = LENGTH_ATTRIBUTES.map(|name| tag.count(name, 0));
-        self.ids.push(id);
-        self.algo.gpus.push(Gpu { chunks: [input?, output?, scratch?], blocks: 0..0, at: tag.at });
+        self.rank = id;
+        self.gpus.insert(id, Gpu { chunks: [input?, output?, scratch?], blocks: 0..0, at: tag.at });
         Ok(())
     }
 
     fn add_block(&mut self, tag: &Tag) -> Result<(), Finding> {
-        let rank = self.ids[self.ids.len() - 1];
+        let rank = self.rank;
         let peer = |name| match tag.index(name)? {
             Some(peer) if peer == rank || peer >= self.ranks => {
                 let ranks = self.ranks;
@@ -236,22 +239,19 @@ impl Builder {
 
     /// GPUs and blocks may stand in any order, as the runtimes allow.
     fn finish(self) -> Result<Algo, Finding> {
-        let Self { mut algo, ranks, ids } = self;
-        let mut gpus: Vec<_> = ids.into_iter().zip(algo.gpus).collect();
-        gpus.sort_by_key(|(id, _)| *id);
-        check_numbering("<gpu>", gpus.iter().map(|(id, gpu)| (*id, gpu.at)))?;
-        if gpus.len() < ranks as usize {
-            let finding = malformed(format!("rank {} has no <gpu> element", gpus.len()));
+        let Self { mut algo, ranks, gpus, .. } = self;
+        if let Some(absent) = (0..ranks).find(|rank| !gpus.contains_key(rank)) {
+            let finding = malformed(format!("rank {absent} has no <gpu> element"));
             let label = format!("the file has {}", counted(gpus.len(), "GPU"));
             let finding = finding.label(Place::Attribute(algo.at, "ngpus"), label);
             return Err(finding.help("add a <gpu> for each rank, or correct `ngpus`").into());
         }
-        algo.gpus = gpus.into_iter().map(|(_, gpu)| gpu).collect();
+        algo.gpus = gpus.into_values().collect();
 
         algo.blocks.sort_by_key(|block| (block.rank, block.id));
         let mut start = 0;
         for blocks in algo.blocks.chunk_by(|a, b| a.rank == b.rank) {
-            check_numbering("<tb>", blocks.iter().map(|block| (block.id, block.at)))?;
+            check_numbering(blocks)?;
             algo.gpus[blocks[0].rank as usize].blocks = start..start + blocks.len();
             start += blocks.len();
         }
@@ -262,16 +262,16 @@ impl Builder {
     }
 }
 
-/// `sorted` gives each element's id and place.
-fn check_numbering(element: &str, sorted: impl Iterator<Item = (u32, u32)>) -> Result<(), Finding> {
-    let Some((expected, (id, at))) = (0..).zip(sorted).find(|&(expected, (id, _))| id != expected)
+fn check_numbering(sorted: &[Block]) -> Result<(), Finding> {
+    let Some((expected, Block { rank, id, at, .. })) =
+        (0..).zip(sorted).find(|(index, block)| block.id != *index)
     else {
         return Ok(());
     };
-    let message = match id < expected {
-        true => format!("two {element} elements have id {id}"),
-        false => format!("there is a {element} with id {id}, but none with id {expected}"),
+    let message = match *id < expected {
+        true => format!("two blocks of rank {rank} have id {id}"),
+        false => format!("rank {rank} has a block {id}, but no block {expected}"),
     };
-    let finding = malformed(message).label(Place::Attribute(at, "id"), "");
-    Err(finding.help("number them from 0, with no gap").into())
+    let finding = malformed(message).label(Place::Attribute(*at, "id"), "");
+    Err(finding.help("number a rank's blocks from 0, with no gap").into())
 }

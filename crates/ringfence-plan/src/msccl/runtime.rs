@@ -275,17 +275,18 @@ impl Runtime {
         findings
     }
 
-    fn needs(self, algo: &Algo) -> [Diagnostic; 2] {
+    fn needs(self, algo: &Algo) -> Vec<Diagnostic> {
         let (runtime, channels) = (self.name(), algo.channels);
         let message = format!("the schedule needs {} from {runtime}", counted(channels, "channel"));
         let channels = Diagnostic::new(Severity::Note, "needs-channels", message)
             .label(Place::Attribute(algo.at, "nchannels"), "")
-            .note("on a communicator with fewer, a runtime refuses it or hits an illegal memory access")
+            .note("a communicator with fewer may refuse it, or end in an illegal memory access")
             .help(match channels <= self.limits().channels {
                 true => format!("set NCCL_MIN_NCHANNELS={channels}, and keep NCCL_MAX_NCHANNELS unset or no lower"),
                 false => format!("no setting gives that many; {}", self.recompile()),
             });
         let largest = match (self, algo.max_bytes) {
+            (Self::Msccl, Some(0)) => return vec![channels],
             (Self::Msccl, max) => format!("to below {}", size(max.unwrap_or(128 << 20))),
             (_, Some(max @ 1..)) => format!("to {}", size(max)),
             _ => "up".to_owned(),
@@ -296,9 +297,13 @@ impl Runtime {
             size(algo.min_bytes.unwrap_or(0)),
             algo.chunks
         );
-        let selection = Diagnostic::new(Severity::Note, "needs-size", message)
+        let mut selection = Diagnostic::new(Severity::Note, "needs-size", message)
             .label(Place::Attribute(algo.at, "nchunksperloop"), "")
             .note("any other call silently takes a built-in algorithm");
-        [channels, selection]
+        if self == Self::Msccl {
+            selection = selection
+                .help("set NCCL_ALGO=MSCCL,RING,TREE, and name the file in MSCCL_XML_FILES");
+        }
+        vec![channels, selection]
     }
 }
