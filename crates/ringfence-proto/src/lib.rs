@@ -4,11 +4,17 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod catalog;
 mod error;
+mod lanes;
 mod member;
 mod request;
+mod rounds;
 
 pub use call::{Call, CallKind, Fingerprint, compare_calls, digest};
+pub use catalog::builtin;
+pub use lanes::{Cursor, Machine};
+pub use rounds::{Rounds, Transfer};
 pub use error::{Error, ErrorKind, Result};
 pub use member::{Member, RankList};
 pub use request::{Blocks, Premultiply, Request, Span};

@@ -2,6 +2,12 @@
 //!
 //! Internal to ringfence: no item here is a stable interface, except as `ringfence` exports it.
 
+mod dispatch;
+mod element;
+mod float_mode;
+mod kernel;
+mod narrow;
 mod types;
 
+pub use dispatch::{Isa, Reducer, read_factor, scale};
 pub use types::{DataType, Factor, ReduceOp};

@@ -1,0 +1,148 @@
+//! The shape of plan that the tuned executors run: moves, parted by meetings of all ranks.
+//!
+//! Such a plan needs no events, since one barrier stands for each meeting. It also needs no
+//! padding: every value stays in chunks of one *class*, so chunks may differ in length.
+
+use std::collections::HashMap;
+
+use ringfence_plan::{Action, Address, Buffer, Collective, Move, Plan, Step, Verified};
+
+/// One rank's part of a plan of that shape.
+#[derive(Clone, Debug)]
+pub struct Rounds {
+    /// The moves before the first meeting, between meetings, and after the last. Those before
+    /// the first write only this rank's shared buffer, so they are safe before ranks agree.
+    pub rounds: Vec<Vec<Transfer>>,
+    /// The plan's chunks: one for each rank, or any number where buffers have no blocks.
+    pub chunks: u32,
+    /// The longest shared buffer of any rank, in chunks.
+    pub shared_chunks: u32,
+    /// Some rank touches another's input or output.
+    pub direct: bool,
+    /// There is one meeting, and shared buffers are written only before it.
+    pub single_shot: bool,
+}
+
+/// A move of one chunk.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    pub sources: Vec<Address>,
+    pub destinations: Vec<Address>,
+    /// The chunk of the caller's longer buffer whose length every operand has.
+    pub class: u32,
+}
+
+impl Rounds {
+    /// `None` where the plan has another shape.
+    pub fn of(verified: &Verified, rank: usize) -> Option<Self> {
+        let plan = verified.plan();
+        let ranks = plan.ranks.len();
+        let (reduces, blocked) = match plan.collective {
+            Collective::AllReduce | Collective::Reduce => (true, false),
+            Collective::ReduceScatter => (true, true),
+            Collective::Broadcast => (false, false),
+            Collective::Custom => return None,
+            _ => (false, true),
+        };
+        if verified.overwrites_input()
+            || reduces && !verified.folds_in_rank_order()
+            || blocked && plan.chunks as usize != ranks
+        {
+            return None;
+        }
+
+        let mut classes = Classes { plan, shared: HashMap::new() };
+        let (mut own, mut meetings) = (None, None);
+        let (mut direct, mut writes_shared_late) = (false, false);
+        for (owner, part) in plan.ranks.iter().enumerate() {
+            let ([lane], 0) = (part.lanes.as_slice(), part.scratch_chunks) else { return None };
+            let rounds = split_at_meetings(lane, owner, ranks)?;
+            if rounds.len() < 2 || *meetings.get_or_insert(rounds.len() - 1) != rounds.len() - 1 {
+                return None;
+            }
+            let mut transfers = vec![Vec::new(); rounds.len()];
+            for (index, round) in rounds.iter().enumerate() {
+                for step in round {
+                    let is_own = |address: &Address| address.rank as usize == owner;
+                    let is_shared = |address: &Address| address.buffer == Buffer::Shared;
+                    let staging = operands(step).all(is_own) && step.destinations.iter().all(is_shared);
+                    if index == 0 && !staging {
+                        return None;
+                    }
+                    direct |= operands(step).any(|address| !is_own(address) && !is_shared(address));
+                    writes_shared_late |= index > 0 && step.destinations.iter().any(is_shared);
+                    let class = classes.of(step)?;
+                    if owner == rank {
+                        let (sources, destinations) = (step.sources.to_vec(), step.destinations.to_vec());
+                        transfers[index].push(Transfer { sources, destinations, class });
+                    }
+                }
+            }
+            if owner == rank {
+                own = Some(transfers);
+            }
+        }
+        Some(Self {
+            rounds: own?,
+            chunks: plan.chunks,
+            shared_chunks: plan.ranks.iter().map(|part| part.shared_chunks).max()?,
+            direct,
+            single_shot: meetings == Some(1) && !writes_shared_late,
+        })
+    }
+}
+
+fn operands(step: &Move) -> impl Iterator<Item = &Address> {
+    step.sources.iter().chain(&step.destinations)
+}
+
+/// Meeting `k` is `Signal(k)` followed by waits for events `k` alone. A barrier orders at least
+/// as much, so the proof holds for it.
+fn split_at_meetings(lane: &[Step], rank: usize, ranks: usize) -> Option<Vec<Vec<&Move>>> {
+    let mut rounds = vec![Vec::new()];
+    let mut steps = lane.iter().map(|step| &step.action);
+    while let Some(action) = steps.next() {
+        let meeting = rounds.len() as u32 - 1;
+        match action {
+            Action::Move(step) if step.chunks == 1 => rounds.last_mut()?.push(step),
+            Action::Signal(index) if *index == meeting => {
+                for _ in 1..ranks {
+                    let Action::Wait(event) = steps.next()? else { return None };
+                    if event.index != meeting || event.rank as usize == rank {
+                        return None;
+                    }
+                }
+                rounds.push(Vec::new());
+            }
+            _ => return None,
+        }
+    }
+    Some(rounds)
+}
+
+struct Classes<'p> {
+    plan: &'p Plan,
+    shared: HashMap<Address, u32>,
+}
+
+impl Classes<'_> {
+    /// The one class of all of a move's operands, if they have one.
+    fn of(&mut self, step: &Move) -> Option<u32> {
+        let class = operands(step).find_map(|address| self.of_user_chunk(address))?;
+        let agrees = |address: &Address| match self.of_user_chunk(address) {
+            Some(other) => other == class,
+            None => *self.shared.entry(*address).or_insert(class) == class,
+        };
+        operands(step).all(agrees).then_some(class)
+    }
+
+    fn of_user_chunk(&self, address: &Address) -> Option<u32> {
+        match address.buffer {
+            Buffer::Shared | Buffer::Scratch => None,
+            // Its blocks are always equal.
+            _ if self.plan.collective == Collective::AllToAll => Some(0),
+            buffer if self.plan.collective.is_share(buffer) => Some(address.rank),
+            _ => Some(address.chunk),
+        }
+    }
+}

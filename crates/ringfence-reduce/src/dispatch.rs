@@ -1,0 +1,184 @@
+//! Picks the kernel for a type, an operator and the processor at hand.
+
+use crate::element::{And, Average, Element, Max, Min, Number, Operator, Or, Product, Sum, Xor};
+use crate::float_mode::with_default_mode;
+use crate::kernel::{self, Kernel};
+use crate::narrow::{Bf16, F8E4M3, F8E5M2, F16};
+use crate::{DataType, Factor, ReduceOp};
+
+/// An instruction set that this processor has. Every one gives the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Level {
+    /// What every processor of the target has, which on 64-bit ARM includes NEON.
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// Those that this processor has, slowest first.
+    pub fn available() -> Vec<Self> {
+        #[allow(unused_mut)]
+        let mut levels = vec![Level::Baseline];
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("f16c") {
+                levels.push(Level::Avx2);
+                if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+                    levels.push(Level::Avx512);
+                }
+            }
+        }
+        levels.into_iter().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Level::Baseline))
+    }
+}
+
+macro_rules! instruction_set {
+    ($module:ident, $block:expr, $f16:ty $(, $features:literal)?) => {
+        mod $module {
+            use super::*;
+
+            $(#[target_feature(enable = $features)])?
+            #[inline(never)]
+            unsafe fn fold<T: Element, O: Operator<T::Wide>>(
+                sources: &[*const u8],
+                destinations: &[*mut u8],
+                bytes: usize,
+                divisor: u32,
+            ) {
+                // SAFETY: the caller's promises are passed on unchanged.
+                unsafe { kernel::fold::<T, O, $block>(sources, destinations, bytes, divisor) }
+            }
+
+            /// `Wrapping` is the unsigned twin of an integer, whose sums and products it shares.
+            fn arithmetic<T: Element, Wrapping: Element>(op: ReduceOp) -> Kernel {
+                match op {
+                    ReduceOp::Sum => fold::<Wrapping, Sum>,
+                    ReduceOp::Product => fold::<Wrapping, Product>,
+                    ReduceOp::Min => fold::<T, Min>,
+                    ReduceOp::Max => fold::<T, Max>,
+                    ReduceOp::Average => fold::<T, Average>,
+                    ReduceOp::BitAnd => fold::<u8, And>,
+                    ReduceOp::BitOr => fold::<u8, Or>,
+                    ReduceOp::BitXor => fold::<u8, Xor>,
+                }
+            }
+
+            pub fn select(dtype: DataType, op: ReduceOp) -> Kernel {
+                match dtype {
+                    DataType::Bool => arithmetic::<u8, u8>(match op {
+                        ReduceOp::Sum | ReduceOp::Max => ReduceOp::BitOr,
+                        ReduceOp::Product | ReduceOp::Min => ReduceOp::BitAnd,
+                        bitwise => bitwise,
+                    }),
+                    DataType::I8 => arithmetic::<i8, u8>(op),
+                    DataType::U8 => arithmetic::<u8, u8>(op),
+                    DataType::I16 => arithmetic::<i16, u16>(op),
+                    DataType::U16 => arithmetic::<u16, u16>(op),
+                    DataType::I32 => arithmetic::<i32, u32>(op),
+                    DataType::U32 => arithmetic::<u32, u32>(op),
+                    DataType::I64 => arithmetic::<i64, u64>(op),
+                    DataType::U64 => arithmetic::<u64, u64>(op),
+                    DataType::F16 => arithmetic::<$f16, $f16>(op),
+                    DataType::Bf16 => arithmetic::<Bf16, Bf16>(op),
+                    DataType::F32 => arithmetic::<f32, f32>(op),
+                    DataType::F64 => arithmetic::<f64, f64>(op),
+                    DataType::F8E4M3 => arithmetic::<F8E4M3, F8E4M3>(op),
+                    DataType::F8E5M2 => arithmetic::<F8E5M2, F8E5M2>(op),
+                }
+            }
+        }
+    };
+}
+
+instruction_set!(baseline, 16, F16);
+#[cfg(target_arch = "x86_64")]
+instruction_set!(avx2, 32, crate::narrow::F16c, "avx2,f16c");
+#[cfg(target_arch = "x86_64")]
+instruction_set!(avx512, 64, crate::narrow::F16c, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+
+/// Folds buffers of one type with one operator.
+#[derive(Clone, Copy)]
+pub struct Reducer(Kernel);
+
+impl Reducer {
+    /// `None` where the operator is not defined on the type.
+    pub fn new(dtype: DataType, op: ReduceOp) -> Option<Self> {
+        Self::with_isa(Isa::best(), dtype, op)
+    }
+
+    pub fn with_isa(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Self> {
+        let kernel = match isa.0 {
+            Level::Baseline => baseline::select(dtype, op),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => avx2::select(dtype, op),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => avx512::select(dtype, op),
+        };
+        op.supports(dtype).then_some(Self(kernel))
+    }
+
+    /// Folds `sources` from left to right and stores the result at each destination. An average
+    /// is divided by `divisor`, which other operators ignore.
+    ///
+    /// # Safety
+    /// Every operand is valid for `bytes`, at any alignment, and nothing else writes it meanwhile.
+    /// A destination either coincides with another operand or is disjoint from it.
+    #[inline]
+    pub unsafe fn fold(self, sources: &[*const u8], destinations: &[*mut u8], bytes: usize, divisor: u32) {
+        // SAFETY: an `Isa` exists only for features that the processor has; the caller does the rest.
+        with_default_mode(|| unsafe { (self.0)(sources, destinations, bytes, divisor) });
+    }
+}
+
+macro_rules! for_type {
+    ($dtype:expr, $function:ident) => {
+        match $dtype {
+            DataType::I8 => $function::<i8>,
+            DataType::U8 | DataType::Bool => $function::<u8>,
+            DataType::I16 => $function::<i16>,
+            DataType::U16 => $function::<u16>,
+            DataType::I32 => $function::<i32>,
+            DataType::U32 => $function::<u32>,
+            DataType::I64 => $function::<i64>,
+            DataType::U64 => $function::<u64>,
+            DataType::F16 => $function::<F16>,
+            DataType::Bf16 => $function::<Bf16>,
+            DataType::F32 => $function::<f32>,
+            DataType::F64 => $function::<f64>,
+            DataType::F8E4M3 => $function::<F8E4M3>,
+            DataType::F8E5M2 => $function::<F8E5M2>,
+        }
+    };
+}
+
+/// Stores at `to` each element at `from` times `factor`.
+///
+/// # Safety
+/// Both pointers are valid for `bytes`, and either coincide or are disjoint.
+pub unsafe fn scale(dtype: DataType, from: *const u8, to: *mut u8, bytes: usize, factor: Factor) {
+    use kernel::scale;
+    // SAFETY: the caller's promises are passed on unchanged.
+    with_default_mode(|| unsafe { for_type!(dtype, scale)(from, to, bytes, factor) });
+}
+
+/// # Safety
+/// `at` is valid for one element.
+pub unsafe fn read_factor(dtype: DataType, at: *const u8) -> Factor {
+    unsafe fn read<T: Element>(at: *const u8) -> Factor {
+        // SAFETY: the caller promises one element.
+        unsafe { at.cast::<T>().read_unaligned() }.widen().to_factor()
+    }
+    // SAFETY: the caller's promise is passed on unchanged.
+    unsafe { for_type!(dtype, read)(at) }
+}
