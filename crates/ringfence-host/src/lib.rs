@@ -1,1 +1,27 @@
+//! Ranks on one host: how they meet, the memory they share, and the executors that run on it.
+//!
 //! Internal to ringfence: no item here is a stable interface.
+
+mod arena;
+mod executor;
+mod group;
+mod heap;
+mod mailbox;
+mod os;
+mod process;
+mod rendezvous;
+mod rings;
+mod sync;
+mod transport;
+
+pub use arena::MAX_RANKS;
+pub use executor::{Executor, check_fits};
+pub use group::Group;
+pub use heap::Allocation;
+pub use mailbox::{Mailbox, Pipes};
+pub use os::clock::now;
+pub use os::fork::{Lineage, PerProcess};
+pub use process::Process;
+pub use rendezvous::{Application, Patience, Token, join};
+pub use rings::{Channel, Rings};
+pub use transport::{Absence, Collectives, Delivery, Messages, Peers, Prepared, Progress, Stall};

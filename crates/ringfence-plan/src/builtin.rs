@@ -178,7 +178,7 @@ impl LaneBuilder {
             Collective::Reduce => self.fold(inputs, [output(root, me)]),
             Collective::ReduceScatter => self.fold(inputs, [output(me, 0)]),
             Collective::AllGather => {
-                all.for_each(|rank| self.copy(input(rank, 0), output(me, rank)))
+                self.peers().for_each(|peer| self.copy(input(peer, 0), output(me, peer)))
             }
             Collective::Gather => self.copy(input(me, 0), output(root, me)),
             Collective::Scatter => self.copy(input(root, me), output(me, 0)),
@@ -191,8 +191,11 @@ impl LaneBuilder {
             Collective::Custom => {}
         }
         self.meet();
-        if collective == Collective::Broadcast && me == root {
-            self.copy(input(me, 0), output(me, 0));
+        // In place these write the input, so they wait until no peer reads it.
+        match collective {
+            Collective::Broadcast if me == root => self.copy(input(me, 0), output(me, 0)),
+            Collective::AllGather => self.copy(input(me, 0), output(me, me)),
+            _ => {}
         }
     }
 

@@ -176,6 +176,8 @@ pub fn compare_calls(number: u64, calls: &[Fingerprint], members: &[Member]) -> 
     let usual = *calls.iter().rev().max_by_key(|call| votes[*call])?;
     let (most, odd): (Vec<_>, Vec<_>) = (0..calls.len()).partition(|&rank| calls[rank] == usual);
     let first = *odd.first()?;
+    let [most, odd] =
+        [most, odd].map(|group| group.iter().map(|&index| members[index].rank).collect::<Vec<_>>());
 
     let [theirs, ours] = [calls[first], usual].map(Call::from_fingerprint);
     let describe = |call: Option<Call>| call.map_or("something unknown".into(), |c| c.to_string());

@@ -5,6 +5,7 @@
 
 mod call;
 mod catalog;
+mod choice;
 mod error;
 mod lanes;
 mod member;
@@ -13,9 +14,10 @@ mod rounds;
 
 pub use call::{Call, CallKind, Fingerprint, compare_calls, digest};
 pub use catalog::builtin;
-pub use lanes::{Cursor, Machine};
-pub use rounds::{Rounds, Transfer};
+pub use choice::Choice;
 pub use error::{Error, ErrorKind, Result};
+pub use lanes::{Cursor, Machine};
 pub use member::{Member, RankList};
 pub use request::{Blocks, Premultiply, Request, Span};
 pub use ringfence_reduce::{DataType, Factor, ReduceOp};
+pub use rounds::{Rounds, Transfer};

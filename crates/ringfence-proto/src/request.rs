@@ -148,8 +148,6 @@ impl Request {
     }
 
     /// Checks the arguments of `rank` among `ranks`, or names the one that is wrong.
-    ///
-    /// A rank that has only one buffer counts as out of place.
     #[inline]
     pub fn validate(&self, rank: usize, ranks: usize) -> Result<(Call, Placement), String> {
         let Self { kind, dtype, .. } = *self;
@@ -174,6 +172,8 @@ impl Request {
                 lengths = output;
             }
             placement = self.placement(rank, ranks)?;
+        } else if kind.is_rooted() {
+            placement = self.roots_placement(rank, ranks);
         }
         if kind == CallKind::AllToAllV {
             lengths = Lengths::default();
@@ -249,6 +249,22 @@ impl Request {
                 "this rank's own block has {input} elements in input, but {output} in output"
             ),
         }
+    }
+
+    /// A rank that is not the root uses one buffer, and can only presume that the root calls as it
+    /// does itself. Where it passed no other, it presumes what PyTorch does.
+    fn roots_placement(&self, rank: usize, ranks: usize) -> Placement {
+        let (input, output) = (self.input.first(), self.output.first());
+        let share = |of: Span| {
+            (rank * (of.count / ranks)).wrapping_mul(self.dtype.size()).wrapping_add(of.address)
+        };
+        let in_place = match self.blocked_sides() {
+            _ if input.address == 0 || output.address == 0 => !self.kind.has_blocks(),
+            (true, _) => share(input) == output.address,
+            (_, true) => share(output) == input.address,
+            _ => input.address == output.address,
+        };
+        if in_place { Placement::InPlace } else { Placement::OutOfPlace }
     }
 
     /// Refuses every overlap but the in-place one.

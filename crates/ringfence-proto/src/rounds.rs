@@ -65,7 +65,8 @@ impl Rounds {
                 for step in round {
                     let is_own = |address: &Address| address.rank as usize == owner;
                     let is_shared = |address: &Address| address.buffer == Buffer::Shared;
-                    let staging = operands(step).all(is_own) && step.destinations.iter().all(is_shared);
+                    let staging =
+                        operands(step).all(is_own) && step.destinations.iter().all(is_shared);
                     if index == 0 && !staging {
                         return None;
                     }
@@ -73,7 +74,8 @@ impl Rounds {
                     writes_shared_late |= index > 0 && step.destinations.iter().any(is_shared);
                     let class = classes.of(step)?;
                     if owner == rank {
-                        let (sources, destinations) = (step.sources.to_vec(), step.destinations.to_vec());
+                        let (sources, destinations) =
+                            (step.sources.to_vec(), step.destinations.to_vec());
                         transfers[index].push(Transfer { sources, destinations, class });
                     }
                 }

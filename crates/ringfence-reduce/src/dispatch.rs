@@ -135,7 +135,13 @@ impl Reducer {
     /// Every operand is valid for `bytes`, at any alignment, and nothing else writes it meanwhile.
     /// A destination either coincides with another operand or is disjoint from it.
     #[inline]
-    pub unsafe fn fold(self, sources: &[*const u8], destinations: &[*mut u8], bytes: usize, divisor: u32) {
+    pub unsafe fn fold(
+        self,
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        bytes: usize,
+        divisor: u32,
+    ) {
         // SAFETY: an `Isa` exists only for features that the processor has; the caller does the rest.
         with_default_mode(|| unsafe { (self.0)(sources, destinations, bytes, divisor) });
     }

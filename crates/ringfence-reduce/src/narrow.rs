@@ -53,8 +53,11 @@ impl Format {
         let aligned = magnitude << (23 - self.mantissa);
         let least_normal = self.rebias() + (1 << 23);
         let subnormal = f32::from_bits(aligned + least_normal) - f32::from_bits(least_normal);
-        let finite =
-            if magnitude >> self.mantissa == 0 { subnormal.to_bits() } else { aligned + self.rebias() };
+        let finite = if magnitude >> self.mantissa == 0 {
+            subnormal.to_bits()
+        } else {
+            aligned + self.rebias()
+        };
         let bits = if magnitude >= self.special { aligned | F32_INFINITY } else { finite };
         f32::from_bits(bits | raw >> width << 31)
     }
@@ -69,7 +72,8 @@ impl Format {
         let half_to_even = (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
         let normal = magnitude.wrapping_sub(self.rebias()).wrapping_add(half_to_even) >> dropped;
         let finite = if magnitude < self.rebias() + (1 << 23) { subnormal } else { normal };
-        let number = if magnitude == F32_INFINITY { self.infinity } else { finite.min(self.overflow) };
+        let number =
+            if magnitude == F32_INFINITY { self.infinity } else { finite.min(self.overflow) };
         let bits = if magnitude > F32_INFINITY { (1 << width) - 1 } else { number };
         bits | wide.to_bits() >> 31 << width
     }

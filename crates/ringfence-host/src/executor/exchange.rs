@@ -1,0 +1,140 @@
+//! All-to-all-v. Ranks publish their counts at the meeting, so a pair that disagrees fails the
+//! call on every rank before a byte moves. The blocks then travel as messages.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+
+use ringfence_proto::{Error, ErrorKind, Request, Result};
+
+use super::mover::copy;
+use super::seat::Seat;
+use crate::group::Group;
+use crate::mailbox::Mailbox;
+use crate::rings::{Channel, Rings};
+use crate::transport::{Delivery, Messages, Progress};
+
+/// What a rank sends to one peer, and expects from it, in elements.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Counts {
+    sends: usize,
+    expects: usize,
+}
+
+/// The counts of `rank` for `peer`, in the stage of `rank`.
+fn counts(seat: &Seat, rank: usize, peer: usize) -> *mut Counts {
+    with_exposed_provenance_mut(seat.stage(rank) + peer * size_of::<Counts>())
+}
+
+pub struct Exchange {
+    mailbox: Mailbox<Rings>,
+    deliveries: Vec<Delivery>,
+    at_meeting: bool,
+}
+
+impl Exchange {
+    /// # Safety
+    /// As for [`Rings::new`], on the collectives' channel.
+    pub unsafe fn new(group: Arc<Group>) -> Self {
+        // SAFETY: the caller promises it.
+        let rings = unsafe { Rings::new(group.clone(), Channel::Collectives) };
+        Self { mailbox: Mailbox::new(rings, group), deliveries: Vec::new(), at_meeting: false }
+    }
+
+    pub fn begin(&mut self, seat: &mut Seat, request: &Request) {
+        let (rank, ranks) = (seat.group().rank(), seat.group().size());
+        for peer in 0..ranks {
+            let [sends, expects] = [&request.input, &request.output]
+                .map(|side| side.block(peer, ranks, request.dtype).count);
+            // SAFETY: the stage is this rank's to fill, and holds a pair of words for each rank.
+            unsafe { counts(seat, rank, peer).write(Counts { sends, expects }) };
+        }
+        seat.arrive();
+        self.at_meeting = true;
+    }
+
+    /// # Safety
+    /// As for [`crate::Collectives::poll`].
+    pub unsafe fn poll(
+        &mut self,
+        seat: &mut Seat,
+        request: &Request,
+        spins: u32,
+    ) -> Result<Progress> {
+        let mut progress = Progress::Blocked;
+        if self.at_meeting {
+            if !seat.has_met(spins)? {
+                return Ok(progress);
+            }
+            seat.wake_peers();
+            check_counts(seat, request)?;
+            // SAFETY: the caller lends its buffers until the call ends. After an error, nothing
+            // polls this mailbox again.
+            unsafe { self.post(seat.group(), request) };
+            (self.at_meeting, progress) = (false, Progress::Moved);
+        }
+        // A poll costs about as much as eight spins.
+        for _ in 0..=spins / 8 {
+            self.deliveries.clear();
+            match self.mailbox.poll(&mut self.deliveries)? {
+                Progress::Blocked => std::hint::spin_loop(),
+                news => return Ok(news),
+            }
+        }
+        Ok(progress)
+    }
+
+    unsafe fn post(&mut self, group: &Group, request: &Request) {
+        let Request { dtype, input, output, .. } = request;
+        for peer in 0..group.size() {
+            let [from, to] = [input, output].map(|side| side.block(peer, group.size(), *dtype));
+            // SAFETY: the caller lends these blocks, and validation found this rank's own two equal
+            // in length and either one or disjoint.
+            unsafe {
+                if peer == group.rank() {
+                    copy(from.address, to.address, from.count * dtype.size());
+                    continue;
+                }
+                if from.count > 0 {
+                    self.mailbox.send(0, peer, 0, from, *dtype);
+                }
+                if to.count > 0 {
+                    self.mailbox.receive(0, Some(peer), 0, to, *dtype);
+                }
+            }
+        }
+    }
+
+    pub fn awaited(&self) -> Vec<usize> {
+        self.mailbox.stalls().into_iter().flat_map(|(_, stall)| stall.ranks).collect()
+    }
+}
+
+fn check_counts(seat: &Seat, request: &Request) -> Result<()> {
+    let members = seat.group().members();
+    // SAFETY: every rank agreed on the call, so each wrote its counts before it arrived.
+    let read = |rank, peer| unsafe { counts(seat, rank, peer).read() };
+    let pairs = (0..members.len()).flat_map(|from| (0..members.len()).map(move |to| (from, to)));
+    let wrong: Vec<_> =
+        pairs.filter(|&(from, to)| read(from, to).sends != read(to, from).expects).collect();
+    let Some(&(first_from, first_to)) = wrong.first() else { return Ok(()) };
+
+    // A rank that is in every disagreement is the odd one out.
+    let in_all = |&rank: &usize| wrong.iter().all(|&(from, to)| rank == from || rank == to);
+    let ends = [first_from.min(first_to), first_from.max(first_to)];
+    let blamed = ends.into_iter().filter(|rank| in_all(rank) || !ends.iter().any(in_all));
+    let text = format!(
+        "{}: {} sends {} x {} to {}, which expects {}",
+        seat.describe_call(),
+        members[first_from],
+        read(first_from, first_to).sends,
+        request.dtype,
+        members[first_to],
+        read(first_to, first_from).expects,
+    );
+    Err(Error::new(
+        ErrorKind::Mismatch,
+        blamed.map(|index| members[index].rank).collect::<Vec<_>>(),
+        text,
+    ))
+}

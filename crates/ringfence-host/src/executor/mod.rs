@@ -1,0 +1,163 @@
+//! Runs collectives on a group's shared memory.
+//!
+//! Every call starts with a meeting at which ranks compare fingerprints. Built-ins then run as
+//! [`rounds`], any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
+
+mod exchange;
+mod lanes;
+mod mover;
+mod programs;
+mod rounds;
+mod seat;
+
+use std::sync::Arc;
+
+use ringfence_plan::Placement;
+use ringfence_plan::builtin::Algorithm;
+use ringfence_proto::{CallKind, Choice, Error, Request, Result};
+
+use self::exchange::Exchange;
+use self::lanes::LanesRun;
+pub use self::lanes::check_fits;
+use self::mover::Mover;
+use self::rounds::RoundsRun;
+use self::seat::Seat;
+use crate::group::Group;
+use crate::transport::{Collectives, Prepared, Progress, Stall};
+
+#[derive(Clone, Copy)]
+enum Running {
+    Barrier,
+    Rounds,
+    Lanes,
+    Exchange,
+}
+
+/// Each kind of run keeps its working space between calls, so a warm call allocates nothing.
+pub struct Executor {
+    seat: Seat,
+    mover: Mover,
+    running: Running,
+    placement: Placement,
+    rounds: RoundsRun,
+    lanes: LanesRun,
+    exchange: Exchange,
+}
+
+impl Executor {
+    /// # Safety
+    /// A rank has at most one executor on its group: it is the only writer of the rank's quarters.
+    pub unsafe fn new(group: Arc<Group>) -> Self {
+        Self {
+            mover: Mover::new(),
+            running: Running::Barrier,
+            placement: Placement::InPlace,
+            rounds: RoundsRun::new(group.size()),
+            lanes: LanesRun::default(),
+            // SAFETY: only the executor uses that channel.
+            exchange: unsafe { Exchange::new(group.clone()) },
+            seat: Seat::new(group),
+        }
+    }
+
+    #[inline]
+    fn choice(&self, prepared: &Prepared) -> Choice {
+        let group = self.seat.group();
+        Choice::for_call(&prepared.call, group.size(), group.is_crowded())
+    }
+
+    #[inline]
+    fn start(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
+        let call = &prepared.call;
+        self.mover.begin(call, self.seat.group().size());
+        self.running = match (call.kind.collective(), &prepared.schedule) {
+            (Some(_), Some(schedule)) => {
+                self.lanes.begin(&self.seat, request, prepared, schedule)?;
+                Running::Lanes
+            }
+            (Some(collective), None) => {
+                let choice = self.choice(prepared);
+                self.rounds.begin(&self.seat, request, prepared, collective, choice)?;
+                Running::Rounds
+            }
+            (None, _) if call.kind == CallKind::AllToAllV => {
+                self.exchange.begin(&mut self.seat, request);
+                Running::Exchange
+            }
+            (None, _) => {
+                self.seat.arrive();
+                Running::Barrier
+            }
+        };
+        Ok(())
+    }
+
+    /// Ranks that differ in placement may choose different schedules for what is the same call.
+    /// The built-ins serve any mixture.
+    #[cold]
+    fn recover(&mut self, request: &Request, error: Error) -> Result<Progress> {
+        let call = self.seat.common_call().ok_or(error)?;
+        tracing::info!(
+            "{}: only some ranks call in place, so a built-in serves it",
+            self.seat.describe_call()
+        );
+        self.seat.begin_again(&call);
+        self.start(request, &Prepared { call, placement: self.placement, schedule: None })?;
+        Ok(Progress::Moved)
+    }
+}
+
+impl Collectives for Executor {
+    #[inline]
+    fn begin(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
+        self.seat.begin(&prepared.call);
+        self.placement = prepared.placement;
+        self.start(request, prepared)
+    }
+
+    #[inline]
+    unsafe fn poll(&mut self, request: &Request, spins: u32) -> Result<Progress> {
+        let Self { seat, mover, .. } = self;
+        // SAFETY: the caller's promises are passed on unchanged.
+        let progress = unsafe {
+            match self.running {
+                Running::Rounds => self.rounds.poll(seat, mover, request, spins),
+                Running::Lanes => self.lanes.poll(seat, mover, request, spins),
+                Running::Exchange => self.exchange.poll(seat, request, spins),
+                Running::Barrier => seat
+                    .has_met(spins)
+                    .map(|met| if met { Progress::Done } else { Progress::Blocked }),
+            }
+        };
+        seat.wake_peers();
+        progress.or_else(|error| self.recover(request, error))
+    }
+
+    fn stall(&self) -> Stall {
+        let absent = self.seat.absent();
+        let (mut ranks, step) = match self.running {
+            _ if !absent.is_empty() && self.seat.is_first_meeting() => (absent, "entered it"),
+            Running::Lanes if absent.is_empty() => {
+                (self.lanes.awaited(&self.seat), "sent its next chunk")
+            }
+            Running::Exchange => (self.exchange.awaited(), "exchanged its blocks"),
+            _ => (absent, "reached its next step"),
+        };
+        ranks.sort_unstable();
+        ranks.dedup();
+        Stall { ranks, any: false, call: self.seat.describe_call(), step }
+    }
+
+    fn algorithm(&self, request: &Request, prepared: &Prepared) -> String {
+        match (&prepared.schedule, prepared.call.kind) {
+            (Some(schedule), _) => &schedule.plan().name,
+            (None, CallKind::Barrier) => "meeting",
+            (None, kind) if kind.collective().is_none() => "stream",
+            _ if rounds::offer(self.seat.group(), request, prepared).is_some() => {
+                Algorithm::Direct.name()
+            }
+            _ => self.choice(prepared).algorithm.name(),
+        }
+        .to_owned()
+    }
+}

@@ -1,0 +1,191 @@
+//! A rank's place at the group's meetings.
+//!
+//! A meeting is a barrier at which ranks also compare fingerprints. An *epoch* is one run of a
+//! plan, and has at least one meeting. Epochs use a rank's two stages in turn: a rank that has
+//! passed a meeting of epoch `e - 1` knows that all have left `e - 2`, so it may fill the stage of
+//! `e` without waiting.
+
+use std::sync::Arc;
+
+use ringfence_proto::{Call, Error, ErrorKind, Fingerprint, Result, compare_calls};
+
+use crate::arena::Slot;
+use crate::group::Group;
+use crate::sync::Doorbell;
+
+pub struct Seat {
+    group: Arc<Group>,
+    /// The number of the last meeting that this rank came to.
+    meeting: u64,
+    epoch: u64,
+    calls: u64,
+    first_meeting: u64,
+    fingerprint: Fingerprint,
+    /// Ranks below this one are known to be at the meeting.
+    present: usize,
+    differs: bool,
+    /// Peers may be asleep, waiting for something that this rank has published.
+    owes_wake: bool,
+}
+
+impl Seat {
+    pub fn new(group: Arc<Group>) -> Self {
+        let present = group.size();
+        let (meeting, epoch, calls, first_meeting, fingerprint, differs, owes_wake) =
+            Default::default();
+        Self {
+            group,
+            meeting,
+            epoch,
+            calls,
+            first_meeting,
+            fingerprint,
+            present,
+            differs,
+            owes_wake,
+        }
+    }
+
+    #[inline]
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    #[inline]
+    pub fn begin(&mut self, call: &Call) {
+        self.calls += 1;
+        self.begin_again(call);
+    }
+
+    /// Starts the same call afresh, after a meeting.
+    #[inline]
+    pub fn begin_again(&mut self, call: &Call) {
+        (self.fingerprint, self.differs) = (call.fingerprint(), false);
+        self.first_meeting = self.meeting + 1;
+        self.next_epoch();
+    }
+
+    #[inline]
+    pub fn next_epoch(&mut self) {
+        self.epoch += 1;
+    }
+
+    #[inline]
+    pub fn meeting(&self) -> u64 {
+        self.meeting
+    }
+
+    #[inline]
+    pub fn is_first_meeting(&self) -> bool {
+        self.meeting == self.first_meeting
+    }
+
+    #[inline]
+    fn slot(&self, rank: usize, meeting: u64) -> &Slot {
+        &self.group.arena.desk(rank).slots[(meeting & 1) as usize]
+    }
+
+    /// The address of the note that `rank` brings to this call's first meeting. Its owner may
+    /// write it before that meeting, and all may read it until they come to the next.
+    #[inline]
+    pub fn note(&self, rank: usize) -> usize {
+        self.slot(rank, self.first_meeting).note.get().expose_provenance()
+    }
+
+    /// The address of the stage of `rank` in this epoch.
+    #[inline]
+    pub fn stage(&self, rank: usize) -> usize {
+        self.group.arena.stage(rank, self.epoch)
+    }
+
+    /// Comes to the next meeting, publishing all that this rank has written.
+    #[inline]
+    pub fn arrive(&mut self) {
+        self.meeting += 1;
+        self.present = 0;
+        self.slot(self.group.rank(), self.meeting).badge.show(self.meeting, self.fingerprint);
+    }
+
+    /// Whether every rank has come to the meeting. A mismatch is judged only then, so that every
+    /// rank blames the same minority.
+    #[inline]
+    pub fn has_met(&mut self, spins: u32) -> Result<bool> {
+        if !self.count_present(spins) {
+            // With this fence, the last rank to come is sure to see all the others, and wakes them.
+            Doorbell::after_publishing();
+            if !self.count_present(0) {
+                return Ok(false);
+            }
+        }
+        self.owes_wake = true;
+        if self.differs { Err(self.mismatch()) } else { Ok(true) }
+    }
+
+    #[inline]
+    fn count_present(&mut self, mut spins: u32) -> bool {
+        while self.present < self.group.size() {
+            if self.present != self.group.rank() {
+                let badge = &self.slot(self.present, self.meeting).badge;
+                let theirs = loop {
+                    match badge.read(self.meeting) {
+                        Some(fingerprint) => break fingerprint,
+                        None if spins == 0 => return false,
+                        None => spins -= 1,
+                    }
+                    std::hint::spin_loop();
+                };
+                self.differs |= theirs != self.fingerprint;
+            }
+            self.present += 1;
+        }
+        true
+    }
+
+    fn fingerprints(&self) -> impl Iterator<Item = Fingerprint> {
+        let read =
+            |rank| self.slot(rank, self.meeting).badge.read(self.meeting).unwrap_or_default();
+        (0..self.group.size()).map(read)
+    }
+
+    #[cold]
+    fn mismatch(&self) -> Error {
+        compare_calls(self.calls, &self.fingerprints().collect::<Vec<_>>(), self.group.members())
+            .unwrap_or_else(|| Error::new(ErrorKind::Mismatch, [], "ranks made different calls"))
+    }
+
+    /// After a mismatch: the call without its schedule, if ranks agree on that much.
+    #[cold]
+    pub fn common_call(&self) -> Option<Call> {
+        let plain =
+            |fingerprint| Some(Call { schedule: 0, ..Call::from_fingerprint(fingerprint)? });
+        let own = plain(self.fingerprint).filter(|_| self.differs)?;
+        self.fingerprints().all(|theirs| plain(theirs) == Some(own)).then_some(own)
+    }
+
+    /// The ranks that have not come to the meeting.
+    pub fn absent(&self) -> Vec<usize> {
+        let has_come =
+            |&rank: &usize| self.slot(rank, self.meeting).badge.read(self.meeting).is_some();
+        (self.present..self.group.size()).filter(|rank| !has_come(rank)).collect()
+    }
+
+    #[inline]
+    pub fn published(&mut self) {
+        self.owes_wake = true;
+    }
+
+    /// Waking needs a full fence, so a short call puts it off until its stores have drained.
+    #[inline]
+    pub fn wake_peers(&mut self) {
+        if std::mem::take(&mut self.owes_wake) {
+            self.group.wake_all();
+        }
+    }
+
+    pub fn describe_call(&self) -> String {
+        match Call::from_fingerprint(self.fingerprint) {
+            Some(call) => format!("call {}, {call}", self.calls),
+            None => format!("call {}", self.calls),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+use std::time::Duration;
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+/// Time on the host's monotonic clock. Unlike an `Instant`, other processes can compare it.
+pub fn now() -> Duration {
+    let time = clock_gettime(ClockId::Monotonic);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+pub fn timespec(duration: Duration) -> Timespec {
+    let seconds = duration.as_secs().try_into().unwrap_or(i64::MAX);
+    Timespec { tv_sec: seconds, tv_nsec: duration.subsec_nanos().into() }
+}
