@@ -1,0 +1,177 @@
+//! A communicator's life: joining, splitting, failing and leaving.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ringfence_host::{Application, Group, Patience, Token};
+
+use crate::progress::Engine;
+use crate::schedules::Schedules;
+use crate::{Error, ErrorKind, Options, Result, UniqueId, bootstrap, environment, launcher};
+
+/// One rank's handle on a group of ranks.
+///
+/// Every rank must make the same collective calls in the same order. Any thread may call, and
+/// different communicators never hold each other up. After any error in a call, the communicator
+/// has failed on all ranks, and the call's output is undefined: [shrink](Self::shrink) it or join
+/// a new one. Dropping it [closes](Self::close) it.
+pub struct Communicator {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) schedules: Schedules,
+    pub(crate) cuda: crate::cuda::State,
+    id: UniqueId,
+    options: Options,
+    splits: AtomicU64,
+}
+
+impl Communicator {
+    /// Joins as `rank` of `size`, and returns once every rank has.
+    pub fn join(id: &UniqueId, rank: usize, size: usize, options: Options) -> Result<Self> {
+        const MAX_RANKS: usize = 1 << 20;
+        if rank >= size || size > MAX_RANKS {
+            let message = format!(
+                "cannot join as rank {rank} of {size}: a group has 1 to {MAX_RANKS} ranks, counted from 0"
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, [], message));
+        }
+        let mut application = Application::new(rank, (0..size).collect(), options.global_rank)?;
+        let (timeout, schedules) = Self::configure(&options, size).unwrap_or_else(|trouble| {
+            application.trouble = Some(trouble);
+            (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
+        });
+        application.settings.push(("their schedules".to_owned(), schedules.summary()));
+
+        let transport =
+            bootstrap::connect(id, application, &Patience::new(timeout, &*options.interrupt))?;
+        transport.group.set_timeout(timeout);
+        let engine = Arc::new(Engine::new(transport, options.interrupt.clone())?);
+        Ok(Self {
+            engine,
+            schedules,
+            cuda: Default::default(),
+            id: *id,
+            options,
+            splits: AtomicU64::new(0),
+        })
+    }
+
+    fn configure(options: &Options, size: usize) -> Result<(Option<Duration>, Schedules)> {
+        environment::review()?;
+        let timeout =
+            options.timeout.or(environment::timeout()?).unwrap_or(options.default_timeout);
+        let schedules = match &options.schedule {
+            Some(path) => Schedules::named(path, size)?,
+            None => Schedules::from_environment(size)?,
+        };
+        Ok((timeout, schedules))
+    }
+
+    /// Joins the job that `ringfence run`, torchrun, mpirun or srun started. `None` where no
+    /// launcher started this process.
+    pub fn from_env(options: Options) -> Result<Option<Self>> {
+        static JOINED: AtomicU64 = AtomicU64::new(0);
+        let Some(job) = launcher::job()? else { return Ok(None) };
+        let id = UniqueId { token: Token::from_text(&job.identity) }
+            .derive(&[JOINED.fetch_add(1, Relaxed)]);
+        Self::join(&id, job.rank, job.size, options.global_rank(job.rank)).map(Some)
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.engine.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.engine.size
+    }
+
+    /// The ranks with which this one shares memory.
+    pub(crate) fn group(&self) -> &Arc<Group> {
+        &self.engine.group
+    }
+
+    /// Changes how long this rank's calls may wait for a peer. `None` is no limit.
+    pub fn set_timeout(&self, limit: Option<Duration>) {
+        self.group().set_timeout(limit);
+    }
+
+    /// Why the communicator has failed, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.engine.peers.failure()
+    }
+
+    /// Fails the communicator on every rank, and frees every thread that is blocked in it.
+    pub fn abort(&self, reason: &str) {
+        let reason = if reason.is_empty() { String::new() } else { format!(": {reason}") };
+        self.engine.fail_here(ErrorKind::Aborted, &format!("aborted the communicator{reason}"));
+    }
+
+    /// Makes a communicator for each `color`, whose ranks are ordered by `key` and then by their
+    /// rank here. Every rank must call; one that gives no colour gets `None`.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let own = [color.is_some().into(), color.unwrap_or(0), key as u64];
+        let mut all = vec![0; own.len() * self.size()];
+        self.all_gather(&own, &mut all)?;
+        let split = self.splits.fetch_add(1, Relaxed);
+        let Some(color) = color else { return Ok(None) };
+
+        let all = all.as_chunks::<3>().0;
+        let mut ranks: Vec<_> =
+            (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
+        ranks.sort_by_key(|&rank| all[rank][2] as i64);
+        self.join_subset(&ranks, &[0, split, color]).map(Some)
+    }
+
+    /// Makes a communicator of all ranks but `excluded`, in the same order. Only those ranks call,
+    /// each with the same list. It works after a failure, with [`Error::ranks`] as the list.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        if let Some(rank) =
+            excluded.iter().find(|&&rank| rank >= self.size() || rank == self.rank())
+        {
+            let message =
+                format!("rank {} of {} cannot exclude rank {rank}", self.rank(), self.size());
+            return Err(Error::new(ErrorKind::InvalidArgument, [self.rank()], message));
+        }
+        let ranks: Vec<_> = (0..self.size()).filter(|rank| !excluded.contains(rank)).collect();
+        let salt: Vec<_> = [1].into_iter().chain(ranks.iter().map(|&rank| rank as u64)).collect();
+        self.join_subset(&ranks, &salt)
+    }
+
+    fn join_subset(&self, ranks: &[usize], salt: &[u64]) -> Result<Self> {
+        let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or(ranks.len());
+        let options = Options {
+            timeout: Some(self.group().timeout()),
+            global_rank: self.options.global_rank.or(Some(self.rank())),
+            schedule: self.options.schedule.clone().filter(|_| ranks.len() == self.size()),
+            ..self.options.clone()
+        };
+        Self::join(&self.id.derive(salt), rank, ranks.len(), options)
+    }
+
+    /// Leaves the communicator. Collectives and sends that are in flight get up to ten seconds to
+    /// finish, and unmatched receives are cancelled. Peers still finish every call that this rank did.
+    pub fn close(&self) {
+        self.engine.close(|| self.cuda.close());
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

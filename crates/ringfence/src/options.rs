@@ -1,0 +1,69 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// How a rank joins a communicator. Those made by splitting or shrinking it inherit them.
+#[derive(Clone)]
+pub struct Options {
+    pub(crate) timeout: Option<Option<Duration>>,
+    pub(crate) default_timeout: Option<Duration>,
+    pub(crate) schedule: Option<PathBuf>,
+    pub(crate) interrupt: Interrupt,
+    pub(crate) global_rank: Option<usize>,
+}
+
+impl Options {
+    /// The defaults, which the environment may change.
+    pub fn new() -> Self {
+        let (default_timeout, interrupt) = (Some(Duration::from_secs(1800)), Arc::new(|| false));
+        Self { timeout: None, default_timeout, schedule: None, interrupt, global_rank: None }
+    }
+
+    /// How long joining, and each call, may wait for a peer. `None` is no limit. The default is
+    /// `RINGFENCE_TIMEOUT`, or else 30 minutes.
+    pub fn timeout(self, limit: Option<Duration>) -> Self {
+        Self { timeout: Some(limit), ..self }
+    }
+
+    /// Runs this MSCCL XML file at every size, in place of those in `RINGFENCE_SCHEDULES`. Joining
+    /// fails unless it is correct and written for this number of ranks.
+    pub fn schedule(self, file: impl Into<PathBuf>) -> Self {
+        Self { schedule: Some(file.into()), ..self }
+    }
+
+    /// A blocked thread asks `should_stop` about 50 times a second, holding no lock. `true` aborts
+    /// the communicator.
+    pub fn interrupt(self, should_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { interrupt: Arc::new(should_stop), ..self }
+    }
+
+    /// The timeout where neither the caller nor the environment sets one.
+    #[doc(hidden)]
+    pub fn default_timeout(self, limit: Option<Duration>) -> Self {
+        Self { default_timeout: limit, ..self }
+    }
+
+    /// This process's rank in the whole job, which errors give beside its rank in the group.
+    #[doc(hidden)]
+    pub fn global_rank(self, rank: usize) -> Self {
+        Self { global_rank: Some(rank), ..self }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("timeout", &self.timeout)
+            .field("schedule", &self.schedule)
+            .finish_non_exhaustive()
+    }
+}

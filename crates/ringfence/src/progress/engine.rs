@@ -1,0 +1,314 @@
+//! Starts, drives and waits for one communicator's calls, from any number of threads.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ringfence_host::{Group, Lineage, Peers, Prepared, Process, Progress, now};
+use ringfence_proto::Request;
+
+use super::lanes::{CollectiveLane, Finished, Inspection, Job, MessageLane};
+use super::pace::{Idle, Pace};
+use super::work::{Completion, Receipt, Work};
+use super::{background, lock};
+use crate::bootstrap::Transport;
+use crate::options::Interrupt;
+use crate::{Error, ErrorKind, Result};
+
+/// Looks for a peer before a poll gives up: a few microseconds.
+const SPINS: u32 = 200;
+/// How long a waiting thread yields its core, rather than sleeps, after the last progress.
+const AWAKE: Duration = Duration::from_millis(1);
+const CLOSE_GRACE: Duration = Duration::from_secs(10);
+/// From this size, an asynchronous call is worth waking the background thread for at once.
+const URGENT_BYTES: u64 = 64 << 10;
+
+pub(crate) struct Engine {
+    pub rank: usize,
+    pub size: usize,
+    pub peers: Arc<dyn Peers>,
+    pub group: Arc<Group>,
+    process: &'static Process,
+    lineage: Lineage,
+    interrupt: Interrupt,
+    pub(super) spins: u32,
+    closed: AtomicBool,
+    calls: AtomicU64,
+    /// Locked for one poll at a time, never while sleeping.
+    collectives: Mutex<CollectiveLane>,
+    /// Apart from the lane, so that starting a call never waits for a poll.
+    queue: Mutex<VecDeque<Job>>,
+    /// Queued collectives and the current one.
+    backlog: AtomicUsize,
+    messages: Mutex<MessageLane>,
+    messages_in_flight: AtomicUsize,
+    /// Threads in `wait`. While there are any, the background thread keeps out.
+    waiters: AtomicUsize,
+}
+
+impl Engine {
+    pub fn new(transport: Transport, interrupt: Interrupt) -> Result<Self> {
+        let Transport { group, peers, collectives, messages } = transport;
+        Ok(Self {
+            rank: peers.rank(),
+            size: peers.members().len(),
+            spins: if peers.is_crowded() { 0 } else { SPINS },
+            peers,
+            group,
+            process: Process::get()?,
+            lineage: Lineage::current(),
+            interrupt,
+            closed: AtomicBool::new(false),
+            calls: AtomicU64::new(0),
+            collectives: Mutex::new(CollectiveLane::new(collectives)),
+            queue: Mutex::default(),
+            backlog: AtomicUsize::new(0),
+            messages: Mutex::new(MessageLane::new(messages)),
+            messages_in_flight: AtomicUsize::new(0),
+            waiters: AtomicUsize::new(0),
+        })
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    pub fn algorithm(&self, request: &Request, prepared: &Prepared) -> String {
+        lock(&self.collectives).executor.algorithm(request, prepared)
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.lineage.is_inherited()
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        if let Some(cause) = self.peers.failure() {
+            return Err(cause);
+        }
+        if self.is_inherited() || self.closed.load(Relaxed) { Err(self.unusable()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn unusable(&self) -> Error {
+        let why = if self.is_inherited() {
+            "belongs to the process that forked this one"
+        } else {
+            "has been closed"
+        };
+        Error::new(
+            ErrorKind::InvalidArgument,
+            [self.rank],
+            format!("rank {}'s communicator {why}", self.rank),
+        )
+    }
+
+    /// Fails the communicator over something that this rank did. Returns the first cause.
+    #[cold]
+    pub fn fail_here(&self, kind: ErrorKind, did: &str) -> Error {
+        let cause =
+            Error::new(kind, [self.rank], format!("{} {did}", self.peers.members()[self.rank]));
+        // A rank that has left must not fail calls that its peers are still finishing.
+        if self.is_inherited() || self.has_left() { cause } else { self.peers.fail(cause) }
+    }
+
+    fn has_left(&self) -> bool {
+        self.closed.load(SeqCst) && !self.has_work()
+    }
+
+    /// # Safety
+    /// As for [`crate::Communicator::call`].
+    #[inline]
+    pub unsafe fn call(self: &Arc<Self>, request: &Request, prepared: Prepared) -> Result<Receipt> {
+        let completion = if !request.kind.is_point_to_point()
+            && self.backlog.load(Relaxed) == 0
+            && let Ok(mut lane) = self.collectives.try_lock()
+            && lane.current.is_none()
+        {
+            // A plain store is cheaper than an add, and threads that race here have no order anyway.
+            self.calls.store(self.calls() + 1, Relaxed);
+            let executor = &mut lane.executor;
+            // SAFETY: the caller lends the buffers until this function returns, and the job that
+            // takes over an unfinished call ends before `wait` does.
+            match executor
+                .begin(request, &prepared)
+                .and_then(|()| unsafe { executor.poll(request, self.spins) })
+            {
+                Ok(Progress::Done) => return Ok(Receipt::default()),
+                Ok(_) => {}
+                Err(cause) => return Err(self.peers.fail(cause)),
+            }
+            let completion = Completion::new(None);
+            lane.current =
+                Some(Job { request: request.clone(), prepared, completion: completion.clone() });
+            self.backlog.fetch_add(1, SeqCst);
+            completion
+        } else {
+            // SAFETY: as above.
+            unsafe { self.submit(request.clone(), prepared) }
+        };
+        self.wait(&completion, None)
+    }
+
+    /// # Safety
+    /// As for [`crate::Communicator::start`].
+    pub unsafe fn start(self: &Arc<Self>, request: Request, prepared: Prepared) -> Result<Work> {
+        let urgent = prepared.call.count * prepared.call.dtype.size() as u64 >= URGENT_BYTES;
+        // SAFETY: the caller's promises are passed on unchanged.
+        let completion = unsafe { self.submit(request, prepared) };
+        // A small call can publish all that its peers need without another thread.
+        if !urgent && self.backlog.load(Relaxed) <= 1 {
+            self.step(0, None);
+        }
+        if self.has_work() {
+            background::adopt(self, urgent);
+        }
+        Ok(Work { engine: self.clone(), completion })
+    }
+
+    unsafe fn submit(&self, request: Request, prepared: Prepared) -> Arc<Completion> {
+        if request.kind.is_point_to_point() {
+            let mut lane = lock(&self.messages);
+            // SAFETY: the request is prepared, and the caller lends its buffer until the outcome.
+            let completion = unsafe { lane.post(&request) };
+            self.messages_in_flight.store(lane.len(), SeqCst);
+            return completion;
+        }
+        let completion = Completion::new(None);
+        self.calls.fetch_add(1, Relaxed);
+        self.backlog.fetch_add(1, SeqCst);
+        lock(&self.queue).push_back(Job { request, prepared, completion: completion.clone() });
+        completion
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.backlog.load(SeqCst) + self.messages_in_flight.load(SeqCst) > 0
+    }
+
+    pub(super) fn has_waiters(&self) -> bool {
+        self.waiters.load(SeqCst) > 0
+    }
+
+    /// Does a bounded amount of work. Returns whether anything moved.
+    pub(super) fn step(&self, spins: u32, inspection: Option<Inspection<'_>>) -> bool {
+        let (peers, mut finished, mut moved) = (&*self.peers, Finished::new(), false);
+        if self.messages_in_flight.load(SeqCst) > 0 {
+            let mut lane = lock(&self.messages);
+            moved |= lane.step(peers, inspection, &mut finished);
+            self.messages_in_flight.store(lane.len(), SeqCst);
+        }
+        if self.backlog.load(SeqCst) > 0 {
+            let (spins, before) = (if moved { 0 } else { spins }, finished.len());
+            let next = || lock(&self.queue).pop_front();
+            moved |= lock(&self.collectives).step(peers, next, spins, inspection, &mut finished);
+            self.backlog.fetch_sub(finished.len() - before, SeqCst);
+        }
+        self.hand_out(finished);
+        moved
+    }
+
+    fn hand_out(&self, finished: Finished) {
+        if !finished.is_empty() {
+            finished.into_iter().for_each(|(completion, outcome)| completion.finish(outcome));
+            // Another thread may be asleep, waiting for one of them.
+            self.process.wake();
+        }
+    }
+
+    pub(super) fn inspection(&self, now: Duration) -> Inspection<'static> {
+        Inspection { now, limit: self.group.timeout(), awaited: None, overdue: None }
+    }
+
+    pub(super) fn wait(
+        self: &Arc<Self>,
+        call: &Completion,
+        timeout: Option<Duration>,
+    ) -> Result<Receipt> {
+        if let Some(outcome) = call.outcome() {
+            return outcome;
+        }
+        if self.is_inherited() {
+            return Err(self.unusable());
+        }
+        let _waiter = Waiter::new(self);
+        let (mut pace, began) = (Pace::new(AWAKE), timeout.map(|_| now()));
+        loop {
+            let mut moved = self.step(self.spins, None);
+            if let Some(outcome) = call.outcome() {
+                return outcome;
+            }
+            match if moved { None } else { Some(pace.blocked()) } {
+                None => {}
+                Some(Idle::Eager) => std::thread::yield_now(),
+                Some(Idle::Inspect(now)) => {
+                    if (self.interrupt)() {
+                        self.fail_here(ErrorKind::Aborted, "was interrupted");
+                    }
+                    let waited =
+                        began.map_or(pace.blocked_for(now), |began| now.saturating_sub(began));
+                    let overdue = timeout.or(self.group.timeout()).filter(|&limit| waited >= limit);
+                    moved = self.step(
+                        0,
+                        Some(Inspection { awaited: Some(call), overdue, ..self.inspection(now) }),
+                    );
+                }
+                Some(Idle::Sleep(limit)) => self.process.sleep_unless(limit, || {
+                    self.peers.before_sleep();
+                    moved = self.step(0, None);
+                    moved || call.outcome().is_some()
+                }),
+            }
+            if moved {
+                pace.moved();
+            }
+        }
+    }
+
+    /// Drains what can be drained, runs `before_leaving`, and leaves. Only the first call does anything.
+    pub fn close(self: &Arc<Self>, before_leaving: impl FnOnce()) {
+        if self.is_inherited() || self.closed.swap(true, SeqCst) {
+            return;
+        }
+        let deadline =
+            now() + self.group.timeout().map_or(CLOSE_GRACE, |limit| limit.min(CLOSE_GRACE));
+        let mut unfinished: Vec<_> = lock(&self.messages).sends().collect();
+        let lane = lock(&self.collectives);
+        unfinished.extend(
+            lane.current.iter().chain(lock(&self.queue).iter()).map(|job| job.completion.clone()),
+        );
+        drop(lane);
+        for call in unfinished {
+            let _ = self.wait(&call, Some(deadline.saturating_sub(now())));
+        }
+
+        let mut cancelled = Finished::new();
+        lock(&self.messages)
+            .cancel(&self.peers.failure().unwrap_or_else(|| self.unusable()), &mut cancelled);
+        self.messages_in_flight.store(0, SeqCst);
+        self.hand_out(cancelled);
+        before_leaving();
+        self.peers.leave();
+    }
+}
+
+/// Counts a waiting thread, and hands what it leaves unfinished to the background thread.
+struct Waiter<'a>(&'a Arc<Engine>);
+
+impl<'a> Waiter<'a> {
+    fn new(engine: &'a Arc<Engine>) -> Self {
+        engine.waiters.fetch_add(1, SeqCst);
+        Self(engine)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.waiters.fetch_sub(1, SeqCst);
+        if self.0.has_work() {
+            background::adopt(self.0, false);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! A communicator's calls in flight: collectives in their order, and messages in any.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringfence_host::{Collectives, Delivery, Messages, Peers, Prepared, Progress};
+use ringfence_proto::{CallKind, Request};
+
+use super::work::{Completion, Receipt};
+use crate::{Error, Result};
+
+/// Outcomes to hand out once the locks are released.
+pub type Finished = Vec<(Arc<Completion>, Result<Receipt>)>;
+
+/// A look at why a call is blocked, which costs system calls.
+#[derive(Clone, Copy)]
+pub struct Inspection<'a> {
+    pub now: Duration,
+    /// The communicator's timeout.
+    pub limit: Option<Duration>,
+    /// The call that the inspecting thread waits for, if it waits for one.
+    pub awaited: Option<&'a Completion>,
+    /// How long it has waited, if that is too long.
+    pub overdue: Option<Duration>,
+}
+
+pub struct Job {
+    pub request: Request,
+    pub prepared: Prepared,
+    pub completion: Arc<Completion>,
+}
+
+pub struct CollectiveLane {
+    pub executor: Box<dyn Collectives>,
+    /// The call that the executor has begun.
+    pub current: Option<Job>,
+    stalled_since: Option<Duration>,
+}
+
+impl CollectiveLane {
+    pub fn new(executor: Box<dyn Collectives>) -> Self {
+        Self { executor, current: None, stalled_since: None }
+    }
+
+    /// Polls the current call, or else begins the `next`. Returns whether anything moved.
+    pub fn step(
+        &mut self,
+        peers: &dyn Peers,
+        next: impl FnOnce() -> Option<Job>,
+        spins: u32,
+        inspection: Option<Inspection<'_>>,
+        finished: &mut Finished,
+    ) -> bool {
+        let mut begun = Ok(());
+        if self.current.is_none() {
+            self.current = next();
+            let Some(job) = &self.current else { return false };
+            begun = peers
+                .failure()
+                .map_or_else(|| self.executor.begin(&job.request, &job.prepared), Err);
+        }
+        let outcome = match begun.and_then(|()| self.poll(peers, spins, inspection)) {
+            Ok(Progress::Blocked) => return false,
+            Ok(Progress::Moved) => None,
+            Ok(Progress::Done) => Some(Ok(Receipt::default())),
+            Err(cause) => Some(Err(peers.fail(cause))),
+        };
+        self.stalled_since = None;
+        finished
+            .extend(outcome.and_then(|outcome| Some((self.current.take()?.completion, outcome))));
+        true
+    }
+
+    fn poll(
+        &mut self,
+        peers: &dyn Peers,
+        spins: u32,
+        inspection: Option<Inspection<'_>>,
+    ) -> Result<Progress> {
+        // Judged first, and held against the call only if it is still blocked afterwards.
+        let doom = inspection
+            .map_or_else(|| peers.failure(), |inspection| self.inspect(peers, inspection));
+        let Some(job) = &self.current else { return Ok(Progress::Blocked) };
+        // SAFETY: whoever made the job lends its buffers until its completion has an outcome.
+        match (unsafe { self.executor.poll(&job.request, spins) }?, doom) {
+            (Progress::Blocked, Some(cause)) => Err(cause),
+            (progress, _) => Ok(progress),
+        }
+    }
+
+    fn inspect(&mut self, peers: &dyn Peers, inspection: Inspection<'_>) -> Option<Error> {
+        let Inspection { now, limit, awaited, overdue } = inspection;
+        let stall = self.executor.stall();
+        peers.pulse(&stall, now);
+        let stalled = now.saturating_sub(*self.stalled_since.get_or_insert(now));
+        let overdue = overdue
+            .filter(|_| awaited.is_some_and(|call| call.ticket.is_none()))
+            .or(limit.filter(|&limit| stalled >= limit));
+        peers.hopeless(&stall).or_else(|| Some(peers.overdue(&stall, overdue?, now)))
+    }
+}
+
+pub struct MessageLane {
+    mailbox: Box<dyn Messages>,
+    unfinished: BTreeMap<u64, (CallKind, Arc<Completion>)>,
+    tickets: u64,
+    deliveries: Vec<Delivery>,
+}
+
+impl MessageLane {
+    pub fn new(mailbox: Box<dyn Messages>) -> Self {
+        Self { mailbox, unfinished: BTreeMap::new(), tickets: 0, deliveries: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.unfinished.len()
+    }
+
+    /// # Safety
+    /// The request is valid, and lends its buffer until the completion has an outcome.
+    pub unsafe fn post(&mut self, request: &Request) -> Arc<Completion> {
+        self.tickets += 1;
+        let completion = Completion::new(Some(self.tickets));
+        self.unfinished.insert(self.tickets, (request.kind, completion.clone()));
+        // SAFETY: a completion gets its outcome only on delivery or after `cancel`.
+        unsafe { self.mailbox.post(self.tickets, request) };
+        completion
+    }
+
+    pub fn sends(&self) -> impl Iterator<Item = Arc<Completion>> {
+        self.unfinished
+            .values()
+            .filter(|(kind, _)| *kind == CallKind::Send)
+            .map(|(_, send)| send.clone())
+    }
+
+    /// Returns whether anything moved.
+    pub fn step(
+        &mut self,
+        peers: &dyn Peers,
+        inspection: Option<Inspection<'_>>,
+        finished: &mut Finished,
+    ) -> bool {
+        let doom = inspection
+            .map_or_else(|| peers.failure(), |inspection| self.inspect(peers, inspection));
+        let polled = self.mailbox.poll(&mut self.deliveries);
+        let delivered = !self.deliveries.is_empty();
+        for Delivery { ticket, source } in self.deliveries.drain(..) {
+            finished.extend(
+                self.unfinished
+                    .remove(&ticket)
+                    .map(|(_, completion)| (completion, Ok(Receipt { source }))),
+            );
+        }
+        match (polled, doom) {
+            (Err(cause), _) | (Ok(Progress::Blocked), Some(cause)) => {
+                self.cancel(&peers.fail(cause), finished);
+                true
+            }
+            (Ok(progress), _) => delivered || progress == Progress::Moved,
+        }
+    }
+
+    /// A message that nobody waits for never times out: a receive may be posted long ahead.
+    fn inspect(&self, peers: &dyn Peers, inspection: Inspection<'_>) -> Option<Error> {
+        let Inspection { now, awaited, overdue, .. } = inspection;
+        let stalls = self.mailbox.stalls();
+        let awaited = stalls
+            .iter()
+            .find(|(ticket, _)| awaited.is_some_and(|call| call.ticket == Some(*ticket)));
+        awaited.inspect(|(_, stall)| peers.pulse(stall, now));
+        let hopeless = stalls.iter().find_map(|(_, stall)| peers.hopeless(stall));
+        hopeless.or_else(|| Some(peers.overdue(&awaited?.1, overdue?, now)))
+    }
+
+    pub fn cancel(&mut self, cause: &Error, finished: &mut Finished) {
+        self.mailbox.cancel();
+        let unfinished = std::mem::take(&mut self.unfinished).into_values();
+        finished.extend(unfinished.map(|(_, completion)| (completion, Err(cause.clone()))));
+    }
+}

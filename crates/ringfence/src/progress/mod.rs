@@ -1,0 +1,21 @@
+//! Who runs a communicator's calls, and when.
+//!
+//! A blocking call runs on its caller's thread. One that finishes at its first poll, as a small
+//! one does, costs no allocation, system call or hand-off. Any other becomes a [`Work`], which
+//! the threads that wait for it drive, or else the process's one background thread.
+
+mod background;
+mod engine;
+mod lanes;
+mod pace;
+mod work;
+
+pub(crate) use engine::Engine;
+pub use work::{Receipt, Work};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic while one of these locks is held leaves no state that later calls could not handle.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,74 @@
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::{Engine, background, lock};
+use crate::Result;
+
+/// What a successful call reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// The sender, for a receive.
+    pub source: Option<usize>,
+}
+
+type Callback = Box<dyn FnOnce() + Send>;
+
+/// Where a call's outcome goes.
+#[derive(Default)]
+pub(super) struct Completion {
+    /// Of a send or a receive.
+    pub ticket: Option<u64>,
+    outcome: OnceLock<Result<Receipt>>,
+    callbacks: Mutex<Vec<Callback>>,
+}
+
+impl Completion {
+    pub fn new(ticket: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { ticket, ..Self::default() })
+    }
+
+    pub fn outcome(&self) -> Option<Result<Receipt>> {
+        self.outcome.get().cloned()
+    }
+
+    /// Runs the callbacks, so the caller must hold no lock.
+    pub fn finish(&self, outcome: Result<Receipt>) {
+        let _ = self.outcome.set(outcome);
+        let callbacks = std::mem::take(&mut *lock(&self.callbacks));
+        callbacks.into_iter().for_each(|callback| callback());
+    }
+}
+
+/// A call in flight. Once it has an outcome, nothing touches its buffers.
+#[derive(Clone)]
+pub struct Work {
+    pub(super) engine: Arc<Engine>,
+    pub(super) completion: Arc<Completion>,
+}
+
+impl Work {
+    pub fn outcome(&self) -> Option<Result<Receipt>> {
+        self.completion.outcome()
+    }
+
+    /// Drives the call to its end. Running out of `timeout`, or without one of the
+    /// communicator's, fails the communicator.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Receipt> {
+        self.engine.wait(&self.completion, timeout)
+    }
+
+    /// Runs `callback` on whichever thread ends the call, or here if it has ended. It must not block.
+    pub fn on_done(&self, callback: impl FnOnce() + Send + 'static) {
+        if self.engine.is_inherited() {
+            return callback();
+        }
+        let mut callbacks = lock(&self.completion.callbacks);
+        if self.completion.outcome.get().is_some() {
+            drop(callbacks);
+            return callback();
+        }
+        callbacks.push(Box::new(callback));
+        drop(callbacks);
+        background::adopt(&self.engine, true);
+    }
+}

@@ -1,0 +1,81 @@
+//! Calls on raw memory, for ringfence's own bindings. Nothing here is a stable interface.
+
+use std::sync::Arc;
+
+use ringfence_host::Prepared;
+pub use ringfence_plan::Placement;
+use ringfence_plan::Verified;
+use ringfence_proto::Call;
+pub use ringfence_proto::{Blocks, CallKind, Premultiply, Request, Span};
+
+pub use crate::environment::log_warnings;
+pub use crate::progress::{Receipt, Work};
+use crate::{Communicator, Error, ErrorKind, Result};
+
+#[doc(hidden)]
+impl Communicator {
+    /// Makes a call on host memory, and returns when it has ended.
+    ///
+    /// # Safety
+    /// The request's buffers are valid until then. Nothing else writes them, or reads its output.
+    #[inline]
+    pub unsafe fn call(&self, request: &Request) -> Result<Receipt> {
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe { self.engine.call(request, self.prepared(request)?) }
+    }
+
+    /// Starts a call on host memory, which then goes on unattended.
+    ///
+    /// # Safety
+    /// As for [`Communicator::call`], until the work has an outcome.
+    pub unsafe fn start(&self, request: Request) -> Result<Work> {
+        let prepared = self.prepared(&request)?;
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe { self.engine.start(request, prepared) }
+    }
+
+    /// Fails the communicator over a bad argument, since the peers would otherwise wait for this rank.
+    #[cold]
+    pub fn reject(&self, message: &str) -> Error {
+        self.engine
+            .fail_here(ErrorKind::InvalidArgument, &format!("passed a bad argument: {message}"))
+    }
+
+    /// The name of the built-in or the schedule that would serve this call on host memory.
+    pub fn algorithm(&self, request: &Request) -> String {
+        self.plan_for(request)
+            .map_or_else(|why| why, |prepared| self.engine.algorithm(request, &prepared))
+    }
+
+    /// How many collectives on host memory this rank has called.
+    pub fn calls(&self) -> u64 {
+        self.engine.calls()
+    }
+
+    /// As [`Communicator::prepared`], in parts.
+    pub(crate) fn prepare(
+        &self,
+        request: &Request,
+    ) -> Result<(Call, Placement, Option<Arc<Verified>>)> {
+        self.prepared(request)
+            .map(|Prepared { call, placement, schedule }| (call, placement, schedule))
+    }
+
+    /// Validates a call, and picks the user's schedule if one serves it.
+    #[inline]
+    pub(crate) fn prepared(&self, request: &Request) -> Result<Prepared> {
+        self.engine.check_open()?;
+        self.plan_for(request).map_err(|why| self.reject(&format!("{}: {why}", request.kind)))
+    }
+
+    #[inline]
+    fn plan_for(&self, request: &Request) -> Result<Prepared, String> {
+        let (mut call, placement) = request.validate(self.rank(), self.size())?;
+        let schedule =
+            if self.schedules.is_empty() { None } else { self.schedules.select(&call, placement) };
+        if let Some(schedule) = &schedule {
+            call.schedule = schedule.digest() as u32 | 1;
+        }
+        Ok(Prepared { call, placement, schedule })
+    }
+}

@@ -1,0 +1,216 @@
+//! The user's schedules: loading them, and choosing one for a call.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ringfence_plan::{Collective, Placement, Schedule, Verified};
+use ringfence_proto::{Call, digest};
+
+use crate::{Error, ErrorKind, Result};
+
+const PLACEMENTS: [Placement; 2] = [Placement::InPlace, Placement::OutOfPlace];
+
+#[derive(Clone)]
+struct Loaded {
+    path: PathBuf,
+    schedule: Arc<Schedule>,
+}
+
+/// The schedules that one communicator may use, in order of preference.
+#[derive(Default)]
+pub(crate) struct Schedules {
+    usable: Vec<Loaded>,
+    ranks: usize,
+    at_every_size: bool,
+    /// Of every file, usable here or not, for ranks to compare.
+    summary: String,
+    /// Calls whose choice has been logged.
+    explained: Mutex<HashSet<(Call, Placement)>>,
+}
+
+impl Schedules {
+    /// The one file that the caller named.
+    pub fn named(path: &Path, ranks: usize) -> Result<Self> {
+        let loaded = load(path)?;
+        match unusable(&loaded.schedule, ranks) {
+            Some(why) => Err(Error::new(
+                ErrorKind::Configuration,
+                [],
+                format!("{} cannot run: {why}", path.display()),
+            )),
+            None => Ok(Self { at_every_size: true, ..Self::from_files(&[loaded], ranks) }),
+        }
+    }
+
+    /// Those that the environment lists. They are read and verified once in a process.
+    pub fn from_environment(ranks: usize) -> Result<Self> {
+        static LOADED: Mutex<Option<(OsString, Vec<Loaded>)>> = Mutex::new(None);
+        let set =
+            |name| std::env::var_os(name).filter(|list| !list.is_empty()).map(|list| (name, list));
+        let Some((name, list)) = set("RINGFENCE_SCHEDULES").or_else(|| set("MSCCL_XML_FILES"))
+        else {
+            return Ok(Self::from_files(&[], ranks));
+        };
+        let cache = || LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let cached =
+            cache().as_ref().filter(|(known, _)| *known == list).map(|(_, files)| files.clone());
+        let files = match cached {
+            Some(files) => files,
+            None => load_list(&list)
+                .map_err(|error| Error::new(error.kind(), [], format!("{name}: {error}")))?,
+        };
+        let schedules = Self::from_files(&files, ranks);
+        *cache() = Some((list, files));
+        Ok(schedules)
+    }
+
+    fn from_files(files: &[Loaded], ranks: usize) -> Self {
+        let is_usable = |file: &&Loaded| {
+            let why_not = unusable(&file.schedule, ranks);
+            why_not
+                .inspect(|why| tracing::info!("passed over {}: {why}", file.path.display()))
+                .is_none()
+        };
+        let content = files.iter().flat_map(|Loaded { schedule, .. }| {
+            let plans = PLACEMENTS
+                .map(|placement| schedule.plan(placement).map_or(0, |plan| plan.digest()));
+            let sizes = schedule.byte_range();
+            plans.into_iter().chain([schedule.collective() as u64, *sizes.start(), *sizes.end()])
+        });
+        let summary = match files.len() {
+            0 => "none".to_owned(),
+            count => format!("{count} with the digest {:016x}", digest(content)),
+        };
+        Self {
+            usable: files.iter().filter(is_usable).cloned().collect(),
+            ranks,
+            summary,
+            ..Self::default()
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        self.summary.clone()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.usable.is_empty()
+    }
+
+    /// The first schedule that serves the call.
+    pub fn select(&self, call: &Call, placement: Placement) -> Option<Arc<Verified>> {
+        let explain = tracing::enabled!(tracing::Level::INFO) && self.is_news(call, placement);
+        let collective = call.kind.collective()?;
+        for Loaded { path, schedule } in
+            self.usable.iter().filter(|file| file.schedule.collective() == collective)
+        {
+            match self.fit(schedule, call, placement) {
+                Ok(plan) => {
+                    if explain {
+                        tracing::info!(
+                            "{call} runs the schedule {:?} from {}",
+                            schedule.name(),
+                            path.display()
+                        );
+                    }
+                    return Some(plan.clone());
+                }
+                Err(why) if explain => {
+                    tracing::info!("{call} passed over {}: {why}", path.display())
+                }
+                Err(_) => {}
+            }
+        }
+        if explain {
+            tracing::info!("{call} runs a built-in");
+        }
+        None
+    }
+
+    fn is_news(&self, call: &Call, placement: Placement) -> bool {
+        const MOST_EXPLAINED: usize = 1000;
+        let mut explained = self.explained.lock().unwrap_or_else(PoisonError::into_inner);
+        explained.len() < MOST_EXPLAINED && explained.insert((*call, placement))
+    }
+
+    fn fit<'s>(
+        &self,
+        schedule: &'s Schedule,
+        call: &Call,
+        placement: Placement,
+    ) -> Result<&'s Arc<Verified>, &'static str> {
+        let plan = schedule.plan(placement).ok_or(match placement {
+            Placement::InPlace => "it does not run in place",
+            Placement::OutOfPlace => "it runs only in place",
+        })?;
+        let blocks = if call.kind.has_blocks() { self.ranks } else { 1 };
+        if !plan.serves_root(call.root) {
+            Err("it is proved for another root")
+        } else if call.uneven != 0 {
+            Err("it needs blocks of equal length")
+        } else if !self.at_every_size
+            && !schedule.accepts_bytes(call.count * (blocks * call.dtype.size()) as u64)
+        {
+            Err("the size is outside its minBytes and maxBytes")
+        } else {
+            Ok(plan)
+        }
+    }
+}
+
+/// Why no call on `ranks` ranks can use the schedule.
+fn unusable(schedule: &Schedule, ranks: usize) -> Option<String> {
+    if schedule.collective() == Collective::Custom {
+        return Some("it is unchecked, since it is for no standard collective".to_owned());
+    }
+    if schedule.ranks() != ranks {
+        return Some(format!(
+            "it is for {} ranks, but the communicator has {ranks}",
+            schedule.ranks()
+        ));
+    }
+    let mut plans = PLACEMENTS.iter().filter_map(|&placement| schedule.plan(placement));
+    plans.find_map(|plan| ringfence_host::check_fits(plan).err()).map(|error| error.to_string())
+}
+
+fn load(path: &Path) -> Result<Loaded> {
+    let schedule = Schedule::load(path)
+        .map_err(|error| Error::new(ErrorKind::Configuration, [], error.to_string()))?;
+    Ok(Loaded { path: path.to_owned(), schedule: Arc::new(schedule) })
+}
+
+/// Loads each file, and each folder's XML files in the order of their names.
+fn load_list(list: &OsString) -> Result<Vec<Loaded>> {
+    let mut files = Vec::new();
+    for path in std::env::split_paths(list).filter(|path| !path.as_os_str().is_empty()) {
+        if !path.is_dir() {
+            files.push(path);
+            continue;
+        }
+        let entries =
+            path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut found: Vec<PathBuf> = entries.map_err(|error| {
+            Error::new(
+                ErrorKind::Configuration,
+                [],
+                format!("cannot read {}: {error}", path.display()),
+            )
+        })?;
+        // Editors and macOS leave hidden files beside the real ones.
+        let is_hidden = |file: &Path| {
+            file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+        };
+        found.retain(|file| {
+            file.extension().is_some_and(|end| end.eq_ignore_ascii_case("xml")) && !is_hidden(file)
+        });
+        if found.is_empty() {
+            tracing::warn!("the schedule folder {} holds no .xml file", path.display());
+        }
+        found.sort();
+        files.append(&mut found);
+    }
+    files.iter().map(|path| load(path)).collect()
+}
