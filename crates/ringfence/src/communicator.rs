@@ -63,7 +63,7 @@ impl Communicator {
         let timeout =
             options.timeout.or(environment::timeout()?).unwrap_or(options.default_timeout);
         let schedules = match &options.schedule {
-            Some(path) => Schedules::named(path, size)?,
+            Some(named) => Schedules::named(named, size)?,
             None => Schedules::from_environment(size)?,
         };
         Ok((timeout, schedules))

@@ -5,12 +5,18 @@ use std::time::Duration;
 
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
+#[derive(Clone, Debug)]
+pub(crate) enum NamedSchedule {
+    File(PathBuf),
+    Text { name: String, xml: String },
+}
+
 /// How a rank joins a communicator. Those made by splitting or shrinking it inherit them.
 #[derive(Clone)]
 pub struct Options {
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) default_timeout: Option<Duration>,
-    pub(crate) schedule: Option<PathBuf>,
+    pub(crate) schedule: Option<NamedSchedule>,
     pub(crate) interrupt: Interrupt,
     pub(crate) global_rank: Option<usize>,
 }
@@ -31,7 +37,15 @@ impl Options {
     /// Runs this MSCCL XML file at every size, in place of those in `RINGFENCE_SCHEDULES`. Joining
     /// fails unless it is correct and written for this number of ranks.
     pub fn schedule(self, file: impl Into<PathBuf>) -> Self {
-        Self { schedule: Some(file.into()), ..self }
+        Self { schedule: Some(NamedSchedule::File(file.into())), ..self }
+    }
+
+    /// As [`schedule`](Self::schedule), for XML in memory. Errors call it `name`.
+    pub fn schedule_xml(self, name: &str, xml: impl Into<String>) -> Self {
+        Self {
+            schedule: Some(NamedSchedule::Text { name: name.to_owned(), xml: xml.into() }),
+            ..self
+        }
     }
 
     /// A blocked thread asks `should_stop` about 50 times a second, holding no lock. `true` aborts

@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ringfence_plan::{Collective, Placement, Schedule, Verified};
+use ringfence_plan::{Collective, LoadError, Placement, Schedule, Source, Verified};
 use ringfence_proto::{Call, digest};
 
+use crate::options::NamedSchedule;
 use crate::{Error, ErrorKind, Result};
 
 const PLACEMENTS: [Placement; 2] = [Placement::InPlace, Placement::OutOfPlace];
@@ -16,6 +17,14 @@ const PLACEMENTS: [Placement; 2] = [Placement::InPlace, Placement::OutOfPlace];
 struct Loaded {
     path: PathBuf,
     schedule: Arc<Schedule>,
+}
+
+impl Loaded {
+    fn new(path: &Path, schedule: Result<Schedule, LoadError>) -> Result<Self> {
+        let schedule = schedule
+            .map_err(|error| Error::new(ErrorKind::Configuration, [], error.to_string()))?;
+        Ok(Self { path: path.to_owned(), schedule: Arc::new(schedule) })
+    }
 }
 
 /// The schedules that one communicator may use, in order of preference.
@@ -32,8 +41,14 @@ pub(crate) struct Schedules {
 
 impl Schedules {
     /// The one file that the caller named.
-    pub fn named(path: &Path, ranks: usize) -> Result<Self> {
-        let loaded = load(path)?;
+    pub fn named(named: &NamedSchedule, ranks: usize) -> Result<Self> {
+        let loaded = match named {
+            NamedSchedule::File(path) => load(path),
+            NamedSchedule::Text { name, xml } => {
+                Loaded::new(name.as_ref(), Schedule::parse(&Source::new(name, xml)))
+            }
+        }?;
+        let path = &loaded.path;
         match unusable(&loaded.schedule, ranks) {
             Some(why) => Err(Error::new(
                 ErrorKind::Configuration,
@@ -76,7 +91,7 @@ impl Schedules {
         let content = files.iter().flat_map(|Loaded { schedule, .. }| {
             let plans = PLACEMENTS
                 .map(|placement| schedule.plan(placement).map_or(0, |plan| plan.digest()));
-            let sizes = schedule.byte_range();
+            let sizes = 0..=0;
             plans.into_iter().chain([schedule.collective() as u64, *sizes.start(), *sizes.end()])
         });
         let summary = match files.len() {
@@ -177,9 +192,7 @@ fn unusable(schedule: &Schedule, ranks: usize) -> Option<String> {
 }
 
 fn load(path: &Path) -> Result<Loaded> {
-    let schedule = Schedule::load(path)
-        .map_err(|error| Error::new(ErrorKind::Configuration, [], error.to_string()))?;
-    Ok(Loaded { path: path.to_owned(), schedule: Arc::new(schedule) })
+    Loaded::new(path, Schedule::load(path))
 }
 
 /// Loads each file, and each folder's XML files in the order of their names.

@@ -32,9 +32,12 @@ pub(crate) struct Engine {
     pub group: Arc<Group>,
     process: &'static Process,
     lineage: Lineage,
-    interrupt: Interrupt,
+    pub interrupt: Interrupt,
     pub(super) spins: u32,
+    /// Takes no more calls.
     closed: AtomicBool,
+    /// Has finished closing.
+    left: AtomicBool,
     calls: AtomicU64,
     /// Locked for one poll at a time, never while sleeping.
     collectives: Mutex<CollectiveLane>,
@@ -61,6 +64,7 @@ impl Engine {
             lineage: Lineage::current(),
             interrupt,
             closed: AtomicBool::new(false),
+            left: AtomicBool::new(false),
             calls: AtomicU64::new(0),
             collectives: Mutex::new(CollectiveLane::new(collectives)),
             queue: Mutex::default(),
@@ -112,11 +116,7 @@ impl Engine {
         let cause =
             Error::new(kind, [self.rank], format!("{} {did}", self.peers.members()[self.rank]));
         // A rank that has left must not fail calls that its peers are still finishing.
-        if self.is_inherited() || self.has_left() { cause } else { self.peers.fail(cause) }
-    }
-
-    fn has_left(&self) -> bool {
-        self.closed.load(SeqCst) && !self.has_work()
+        if self.is_inherited() || self.left.load(SeqCst) { cause } else { self.peers.fail(cause) }
     }
 
     /// # Safety
@@ -290,6 +290,7 @@ impl Engine {
         self.messages_in_flight.store(0, SeqCst);
         self.hand_out(cancelled);
         before_leaving();
+        self.left.store(true, SeqCst);
         self.peers.leave();
     }
 }
