@@ -45,7 +45,7 @@ impl Schedules {
         let loaded = match named {
             NamedSchedule::File(path) => load(path),
             NamedSchedule::Text { name, xml } => {
-                Loaded::new(name.as_ref(), Schedule::parse(&Source::new(name, xml)))
+                Loaded::new(name.as_ref(), Schedule::parse(&Source::new(name, xml.as_str())))
             }
         }?;
         let path = &loaded.path;
