@@ -1,0 +1,147 @@
+// What the host passes to the kernels, and the memory that both read. `src/abi.rs` mirrors and
+// documents each of these; a test compares the sizes.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+constexpr u32 MAX_RANKS = 32, MAX_BLOCKS = 128, MAX_LANES = 64, CONNECTIONS = 2 * MAX_RANKS;
+constexpr u32 BATCH_STEPS = 64, BATCH_OPERANDS = 128, FIFO_SLOTS = 4;
+constexpr u64 LANE_BYTES = 32 << 10;
+
+enum Family : u32 { INT8, INT16, INT32, INT64, FLOAT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+enum Operator : u32 { SUM, PRODUCT, MIN, MAX, AND, OR, XOR };
+enum Extra : u32 { PLAIN, DIVIDE, SCALE };
+enum Space : u32 { INPUT, OUTPUT, WORK };
+enum Quarrel : u32 { NO_QUARREL, CALLS, LENGTHS, REPLAYS };
+
+struct Arithmetic {
+  Family family;
+  u16 variant, tuned;
+  Operator op;
+  u32 divisor;
+  u64 factor, factor_address;
+};
+
+struct Activity {
+  u64 number, call[3];
+};
+
+struct Stall {
+  u64 milliseconds;
+  Activity during;
+};
+
+struct Report {
+  Stall stalls[MAX_RANKS];
+  u64 quarrel, number, words[3 * MAX_RANKS];
+};
+
+struct Progress {
+  u64 calls, meetings, passes, unused;
+};
+
+struct Local {
+  u64 finished[1 + CONNECTIONS];
+  u64 reported;
+  Progress blocks[MAX_BLOCKS];
+  u64 cursors[CONNECTIONS][MAX_LANES];
+};
+
+struct Watch {
+  Local *local;
+  Report *report;
+  const u64 *abort;
+};
+
+struct Team {
+  Watch watch;
+  u32 rank, ranks, system, counted;
+  u64 arenas[MAX_RANKS];
+};
+
+struct Hello {
+  u64 call[3], input, output, bytes, longest_and_offered;
+};
+
+struct Inbox {
+  u64 meetings;
+  Hello hellos[2];
+  u64 unused;
+};
+
+struct Side {
+  u64 input, input_bytes, output, output_bytes;
+};
+
+struct Offer {
+  u64 input, output;
+};
+
+struct Route {
+  u32 staged, slot, sources, destinations, pulls, unused;
+};
+
+struct Program {
+  const u64 *words;
+  u32 waves, widest_tile;
+  u64 chunk_bytes;
+};
+
+struct Collective {
+  u64 call[3];
+  u32 one_shot_tile, offered, varied, inboxes;
+  u64 work, stripe, fold_bytes;
+  Arithmetic arithmetic;
+  Route route;
+  Program program;
+  Team team;
+  struct {
+    Side side;
+    Offer offer;
+  } peers[MAX_RANKS];
+};
+
+struct Step {
+  u64 bytes;
+  u16 first, sources, destinations, extra;
+};
+
+struct Solo {
+  Watch watch;
+  const u64 *ready;
+  u32 gates, ticket, steps, unused;
+  u64 longest, work, stripe;
+  Arithmetic arithmetic;
+  Program program;
+  Step batch[BATCH_STEPS];
+  u64 operands[BATCH_OPERANDS];
+  Side sides[MAX_RANKS];
+  u64 strides[MAX_RANKS];
+};
+
+struct Link {
+  u64 head;
+  struct {
+    u64 bytes, offer;
+  } headers[FIFO_SLOTS];
+  u64 gap[7], tail, end[15];
+};
+
+struct Message {
+  u64 address, bytes, offer, kind;
+};
+
+struct Connection {
+  u16 peer, sends, first, messages;
+};
+
+struct Exchange {
+  u32 lanes, slot_bytes;
+  u64 links, fifos;
+  Team team;
+  Connection connections[CONNECTIONS];
+  Message messages[CONNECTIONS];
+};

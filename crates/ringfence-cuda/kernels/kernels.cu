@@ -1,0 +1,4 @@
+// `scripts/build-ptx` compiles this to `kernels.ptx`, which the library embeds.
+#include "collective.cuh"
+#include "exchange.cuh"
+#include "solo.cuh"

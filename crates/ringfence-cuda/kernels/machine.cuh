@@ -1,0 +1,93 @@
+// All that is written in PTX. The tests' stand-in driver supplies these for the CPU.
+#pragma once
+#include "abi.cuh"
+
+struct Vector {
+  u32 words[4];
+};
+
+#ifndef STAND_IN
+// A block takes half of a multiprocessor's registers, which leaves room for compute or for a
+// second communicator.
+constexpr u32 THREADS = 256, EXCHANGE_THREADS = 128;
+constexpr u32 QUICK_SPINS = 1024;
+
+// Data is read once, so it bypasses L1.
+inline Vector load_vector(u64 address) {
+  Vector v;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+inline void store_vector(u64 address, Vector v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.words[0]),
+               "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3])
+               : "memory");
+}
+
+// `system` is set wherever the other end may be another GPU or the host.
+inline u64 load_acquire(const u64 *address, bool system) {
+  u64 value;
+  if (system)
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  else
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+inline void store_release(u64 *address, u64 value, bool system) {
+  if (system)
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+  else
+    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+inline u64 load_relaxed(const u64 *address) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+inline void store_relaxed(u64 *address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+inline void increment_release(u64 *address) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
+}
+
+inline u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+inline void nap() { asm volatile("nanosleep.u32 200;"); }
+
+inline float half_to_float(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+inline u16 float_to_half(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+#endif
+
+constexpr u32 WARP = 32, WARPS = THREADS / WARP, WHOLE_WARP = ~0u;
+
+template <class T> inline T least(T a, T b) { return a < b ? a : b; }
+template <class T> inline T greatest(T a, T b) { return a < b ? b : a; }
+inline u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
+inline u64 round_to_vector(u64 bytes) { return (bytes + 15) & ~15ull; }
+
+// How much of `bytes` lies past `offset`, up to `most`.
+inline u32 left_of(u64 bytes, u64 offset, u32 most) {
+  return bytes > offset ? least<u64>(bytes - offset, most) : 0;
+}

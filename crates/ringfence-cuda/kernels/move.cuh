@@ -1,0 +1,233 @@
+// A plan's Move: fold the sources from left to right, and store the result at each destination.
+#pragma once
+#include "element.cuh"
+
+// What one warp reads or writes in one step.
+constexpr u32 ROW = WARP * sizeof(Vector);
+
+// Enough loads from each warp to keep memory busy.
+constexpr u32 ROWS_IN_FLIGHT = 8;
+
+// Past `bytes`, an operand reads as zeros and drops what is written.
+struct Operand {
+  u64 address;
+  u32 bytes;
+};
+
+// One warp's part of a move: rows `stride` apart, within the first `bytes` of each operand.
+struct Piece {
+  u32 sources, destinations, bytes, stride;
+};
+
+__noinline__ Vector load_ragged(u64 address, int bytes) {
+  Vector vector = {};
+  if (bytes >= 16 && address % 4 == 0) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) vector.words[i] = ((const u32 *)address)[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 16; i++) set_element<u8>(vector, i, i < bytes ? ((const u8 *)address)[i] : 0);
+  }
+  return vector;
+}
+
+__noinline__ void store_ragged(u64 address, int bytes, Vector vector) {
+  if (bytes >= 16 && address % 4 == 0) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) ((u32 *)address)[i] = vector.words[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+      if (i < bytes) ((u8 *)address)[i] = element<u8>(vector, i);
+  }
+}
+
+// Copies the vectors at `at`, `at + stride` and so on.
+__noinline__ void copy(u64 from, u64 to, u32 bytes, u32 at, u32 stride) {
+  if ((from | to) % 16 == 0) {
+    u32 whole = bytes & ~15u;
+#pragma unroll 1
+    while (at < whole) {
+      Vector vectors[ROWS_IN_FLIGHT];
+      u32 count = 0;
+#pragma unroll
+      for (u32 i = 0; i < ROWS_IN_FLIGHT; i++)
+        if (at + i * stride < whole) vectors[i] = load_vector(from + at + i * stride), count++;
+#pragma unroll
+      for (u32 i = 0; i < ROWS_IN_FLIGHT; i++)
+        if (at + i * stride < whole) store_vector(to + at + i * stride, vectors[i]);
+      at += count * stride;
+    }
+  }
+#pragma unroll 1
+  for (; at < bytes; at += stride)
+    store_ragged(to + at, bytes - at, load_ragged(from + at, bytes - at));
+}
+
+template <class T, u32 LANES>
+inline void combine(typename T::Wide (&total)[LANES], const typename T::Wide (&next)[LANES],
+                               Operator op, u32 variant) {
+  auto each = [&](auto apply) {
+#pragma unroll
+    for (u32 i = 0; i < LANES; i++) total[i] = apply(total[i], next[i]);
+  };
+  if (op == SUM)
+    each([](auto a, auto b) { return T::add(a, b); });
+  else if (op == PRODUCT)
+    each([](auto a, auto b) { return T::multiply(a, b); });
+  else if (!T::BITWISE || op <= MAX)
+    each([&](auto a, auto b) { return T::pick(a, b, op == MAX, variant); });
+  else if constexpr (T::BITWISE)
+    each([&](auto a, auto b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; });
+}
+
+// Every source is read before any destination is written, so the two may coincide. `whole` bytes
+// of every operand can be moved as aligned vectors.
+template <class T>
+__noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra extra,
+                                  const Arithmetic *arithmetic) {
+  using Raw = typename T::Raw;
+  using Wide = typename T::Wide;
+  constexpr u32 LANES = sizeof(Vector) / sizeof(Raw);
+  const u32 variant = arithmetic->variant;
+  const Operator op = extra == SCALE ? PRODUCT : arithmetic->op;
+  Wide factor = {};
+  if (extra == SCALE) {
+    u64 address = arithmetic->factor_address;
+    factor = address ? T::widen(element<Raw>(load_ragged(address, sizeof(Raw)), 0), variant)
+                     : T::from_bits(arithmetic->factor);
+  }
+
+#pragma unroll 1
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += piece.stride) {
+    Wide total[LANES];
+#pragma unroll
+    for (u32 i = 0; i < LANES; i++) total[i] = factor;
+
+    // Four loads are in flight, and shift through one copy of the arithmetic.
+    Vector queue[4] = {};
+#pragma unroll 1
+    for (u32 source = 0; source < piece.sources; source++) {
+      if (at >= whole) {
+        queue[0] = load_ragged(operands[source].address + at, operands[source].bytes - at);
+      } else if (source % 4 == 0) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++)
+          if (source + i < piece.sources) queue[i] = load_vector(operands[source + i].address + at);
+      }
+      Wide next[LANES];
+#pragma unroll
+      for (u32 i = 0; i < LANES; i++) next[i] = T::widen(element<Raw>(queue[0], i), variant);
+      queue[0] = queue[1], queue[1] = queue[2], queue[2] = queue[3];
+      if (source > 0 || extra == SCALE) {
+        combine<T>(total, next, op, variant);
+      } else {
+#pragma unroll
+        for (u32 i = 0; i < LANES; i++) total[i] = next[i];
+      }
+    }
+
+    if (extra == DIVIDE) {
+#pragma unroll
+      for (u32 i = 0; i < LANES; i++) total[i] = T::divide(total[i], arithmetic->divisor, variant);
+    }
+    Vector result = {};
+#pragma unroll
+    for (u32 i = 0; i < LANES; i++) set_element<Raw>(result, i, T::narrow(total[i], variant));
+#pragma unroll 1
+    for (u32 i = piece.sources; i < piece.sources + piece.destinations; i++) {
+      if (at < whole)
+        store_vector(operands[i].address + at, result);
+      else
+        store_ragged(operands[i].address + at, operands[i].bytes - at, result);
+    }
+  }
+}
+
+// The tuned fold: sums and averages of the floats that models use, in whole aligned vectors. It
+// loads `BATCH` sources at once, for as many rows as make up the loads in flight.
+template <class T, u32 BATCH>
+__noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
+  using Raw = typename T::Raw;
+  constexpr u32 LANES = sizeof(Vector) / sizeof(Raw), ROWS = ROWS_IN_FLIGHT / BATCH;
+#pragma unroll 1
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS * piece.stride) {
+    auto each_row = [&](auto visit) {
+#pragma unroll
+      for (u32 row = 0; row < ROWS; row++) visit(row, at + row * piece.stride);
+    };
+    // Negative zero is the one value that changes nothing it is added to.
+    float totals[ROWS][LANES];
+#pragma unroll
+    for (u32 i = 0; i < ROWS * LANES; i++) totals[i / LANES][i % LANES] = -0.0f;
+#pragma unroll 1
+    for (u32 first = 0; first < piece.sources; first += BATCH) {
+      Vector loaded[BATCH][ROWS] = {};
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) {
+        u64 address = operands[first + i].address;
+        each_row([&](u32 row, u32 offset) {
+          if (first + i < piece.sources && offset < piece.bytes) loaded[i][row] = load_vector(address + offset);
+        });
+      }
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) {
+        if (first + i >= piece.sources) break;
+        each_row([&](u32 row, u32) {
+#pragma unroll
+          for (u32 lane = 0; lane < LANES; lane++)
+            totals[row][lane] = T::add(totals[row][lane], T::widen(element<Raw>(loaded[i][row], lane), 0));
+        });
+      }
+    }
+    // Dividing by a power of two is exactly multiplying by its reciprocal.
+    float reciprocal = __uint_as_float((128 - __ffs(divisor)) << 23);
+    Vector results[ROWS] = {};
+    each_row([&](u32 row, u32) {
+#pragma unroll
+      for (u32 lane = 0; lane < LANES; lane++)
+        set_element<Raw>(results[row], lane, T::narrow(T::multiply(totals[row][lane], reciprocal), 0));
+    });
+#pragma unroll 1
+    for (u32 i = piece.sources; i < piece.sources + piece.destinations; i++) {
+      u64 address = operands[i].address;
+      each_row([&](u32 row, u32 offset) {
+        if (offset < piece.bytes) store_vector(address + offset, results[row]);
+      });
+    }
+  }
+}
+
+template <class T> inline void sum_of(const Operand *operands, Piece piece, u32 divisor) {
+  return piece.sources == 2 ? sum<T, 2>(operands, piece, divisor) : sum<T, 4>(operands, piece, divisor);
+}
+
+__noinline__ void move_piece(const Operand *operands, Piece piece, bool regular,
+                                        Extra extra, const Arithmetic *arithmetic) {
+  bool copies = piece.sources == 1 && extra == PLAIN;
+  if (copies && piece.destinations == 1) {
+    Operand from = operands[0], to = operands[1];
+    u32 at = threadIdx.x % WARP * sizeof(Vector);
+    if (from.address != to.address)
+      copy(from.address, to.address, least(from.bytes, to.bytes), at, piece.stride);
+    return;
+  }
+  u32 whole = regular ? piece.bytes & ~15u : 0;
+  u32 divisor = extra == DIVIDE ? arithmetic->divisor : 1;
+  if (arithmetic->tuned && piece.sources > 1 && whole == piece.bytes && __popc(divisor) == 1) {
+    if (arithmetic->family == FLOAT32) return sum_of<Float32>(operands, piece, divisor);
+    if (arithmetic->family == BFLOAT16) return sum_of<Bfloat16>(operands, piece, divisor);
+    if (arithmetic->family == FLOAT16) return sum_of<Float16>(operands, piece, divisor);
+  }
+  switch (copies ? INT32 : arithmetic->family) {
+    case INT8: return fold<Integer<u8, u32>>(operands, piece, whole, extra, arithmetic);
+    case INT16: return fold<Integer<u16, u32>>(operands, piece, whole, extra, arithmetic);
+    case INT32: return fold<Integer<u32, u32>>(operands, piece, whole, extra, arithmetic);
+    case INT64: return fold<Integer<u64, u64>>(operands, piece, whole, extra, arithmetic);
+    case FLOAT8: return fold<Float8>(operands, piece, whole, extra, arithmetic);
+    case FLOAT16: return fold<Float16>(operands, piece, whole, extra, arithmetic);
+    case BFLOAT16: return fold<Bfloat16>(operands, piece, whole, extra, arithmetic);
+    case FLOAT32: return fold<Float32>(operands, piece, whole, extra, arithmetic);
+    case FLOAT64: return fold<Float64>(operands, piece, whole, extra, arithmetic);
+  }
+}

@@ -1,0 +1,48 @@
+// The general executor. `src/waves.rs` compiles a plan, and `src/program.rs` gives the encoding.
+//
+// A move treats each column of its chunks alone. So every block runs the whole program on a tile
+// of columns of its own, and needs only its counterparts on the other ranks.
+#pragma once
+#include "spread.cuh"
+
+struct Place {
+  Space space;
+  u32 rank, block, chunk;
+};
+
+// `caller_block` and `work_area` locate memory; `between_waves` may give up by returning false.
+template <class CallerBlock, class WorkArea, class BetweenWaves, class AfterPass>
+inline void run_program(Program program, const Arithmetic *arithmetic,
+                                   CallerBlock caller_block, WorkArea work_area,
+                                   BetweenWaves between_waves, AfterPass after_pass) {
+  const u64 *words = program.words;
+  u64 even_tile = round_to_vector(divide_up(program.chunk_bytes, gridDim.x));
+  u32 tile = least<u64>(even_tile, program.widest_tile);
+#pragma unroll 1
+  for (u64 column = u64(blockIdx.x) * tile; column < program.chunk_bytes; column += u64(gridDim.x) * tile) {
+    u32 bytes = left_of(program.chunk_bytes, column, tile);
+#pragma unroll 1
+    for (u32 wave = 0; wave < program.waves; wave++) {
+      u64 moves = __ldg(words + wave);
+      if (wave > 0 && !between_waves()) return;
+      auto shape_of = [&](u32 index) {
+        u64 word = __ldg(words + u32(moves) + index);
+        return Shape{u8(word >> 32), u8(word >> 40), Extra(word >> 48), bytes, u32(word)};
+      };
+      auto extent_of = [&](const Shape &shape, u32 index) {
+        u64 word = __ldg(words + shape.detail + index);
+        Place place = {Space(u8(word >> 32)), u8(word >> 40), u8(word >> 48), u32(word)};
+        if (place.space == WORK) return Extent{work_area(place.rank) + u64(place.chunk) * tile, bytes};
+        Extent block = caller_block(place);
+        u64 offset = place.chunk * program.chunk_bytes + column;
+        return Extent{block.address + offset, left_of(block.bytes, offset, bytes)};
+      };
+      run_moves(moves >> 32, bytes, this_block(), arithmetic, shape_of, extent_of);
+    }
+    after_pass();
+  }
+}
+
+inline Extent side_extent(const Side &side, Space space) {
+  return space == INPUT ? Extent{side.input, side.input_bytes} : Extent{side.output, side.output_bytes};
+}
