@@ -86,8 +86,8 @@ struct Route {
 
 struct Program {
   const u64 *words;
-  u32 waves, widest_tile;
-  u64 chunk_bytes;
+  u32 waves, widest_tile, chunks_per_block, window_chunk_bytes;
+  u64 windows, chunk_bytes;
 };
 
 struct Collective {

@@ -16,11 +16,17 @@ inline void run_program(Program program, const Arithmetic *arithmetic,
                                    CallerBlock caller_block, WorkArea work_area,
                                    BetweenWaves between_waves, AfterPass after_pass) {
   const u64 *words = program.words;
-  u64 even_tile = round_to_vector(divide_up(program.chunk_bytes, gridDim.x));
-  u32 tile = least<u64>(even_tile, program.widest_tile);
+  u64 columns = program.windows * program.window_chunk_bytes + program.chunk_bytes;
+  u32 tile = least<u64>(round_to_vector(greatest<u64>(divide_up(columns, gridDim.x), 1)), program.widest_tile);
+  u32 tiles_per_window = greatest((program.window_chunk_bytes + tile - 1) / tile, 1u);
 #pragma unroll 1
-  for (u64 column = u64(blockIdx.x) * tile; column < program.chunk_bytes; column += u64(gridDim.x) * tile) {
-    u32 bytes = left_of(program.chunk_bytes, column, tile);
+  for (u64 pass = blockIdx.x;; pass += gridDim.x) {
+    u64 window = least(pass / tiles_per_window, program.windows);
+    u64 chunk_bytes = window < program.windows ? program.window_chunk_bytes : program.chunk_bytes;
+    u64 column = (pass - window * tiles_per_window) * tile;
+    u64 start = window * program.window_chunk_bytes * program.chunks_per_block + column;
+    u32 bytes = left_of(chunk_bytes, column, tile);
+    if (bytes == 0) return;
 #pragma unroll 1
     for (u32 wave = 0; wave < program.waves; wave++) {
       u64 moves = __ldg(words + wave);
@@ -34,7 +40,7 @@ inline void run_program(Program program, const Arithmetic *arithmetic,
         Place place = {Space(u8(word >> 32)), u8(word >> 40), u8(word >> 48), u32(word)};
         if (place.space == WORK) return Extent{work_area(place.rank) + u64(place.chunk) * tile, bytes};
         Extent block = caller_block(place);
-        u64 offset = place.chunk * program.chunk_bytes + column;
+        u64 offset = start + place.chunk * chunk_bytes;
         return Extent{block.address + offset, left_of(block.bytes, offset, bytes)};
       };
       run_moves(moves >> 32, bytes, this_block(), arithmetic, shape_of, extent_of);

@@ -17,6 +17,14 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// The newest CUDA version that the driver supports: 12080 stands for 12.8.
+pub fn driver_version() -> Result<u32> {
+    let (driver, mut version) = (Driver::start()?, 0);
+    // SAFETY: the driver writes one integer.
+    unsafe { driver.cuDriverGetVersion(&mut version)? };
+    Ok(version as u32)
+}
+
 /// The GPU of this thread's current context, if it has one. Never loads the driver.
 pub fn current_device() -> Option<usize> {
     let mut ordinal = 0;
@@ -78,10 +86,18 @@ impl Device {
 
     /// The bytes of device memory that no process has taken.
     pub fn free_memory(&self) -> Result<usize> {
+        Ok(self.memory()?.0)
+    }
+
+    pub fn total_memory(&self) -> Result<usize> {
+        Ok(self.memory()?.1)
+    }
+
+    fn memory(&self) -> Outcome<(usize, usize)> {
         let (_current, mut free, mut total) = (self.enter()?, 0, 0);
         // SAFETY: the driver writes two integers.
         unsafe { self.driver.cuMemGetInfo_v2(&mut free, &mut total)? };
-        Ok(free)
+        Ok((free, total))
     }
 
     /// Makes this the thread's current GPU, as `cudaSetDevice` does.
@@ -102,8 +118,8 @@ impl Device {
     }
 
     /// Equal in all processes for one GPU, whatever their `CUDA_VISIBLE_DEVICES`.
-    pub(crate) fn uuid(&self) -> Outcome<[u64; 2]> {
-        let mut uuid = [0; 2];
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = [0; 16];
         // SAFETY: the driver writes 16 bytes.
         unsafe { self.driver.cuDeviceGetUuid_v2(&mut uuid, self.id)? };
         Ok(uuid)

@@ -137,11 +137,12 @@ macro_rules! functions {
 
 functions! {
     cuInit(flags: c_uint);
+    cuDriverGetVersion(version: *mut c_int);
     cuGetErrorString(code: c_int, text: *mut *const c_char);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut c_int, ordinal: c_int);
     cuDeviceGetName(name: *mut u8, length: c_int, device: c_int);
-    cuDeviceGetUuid_v2(uuid: *mut [u64; 2], device: c_int);
+    cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
     cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
     cuCtxGetCurrent(context: *mut Handle);

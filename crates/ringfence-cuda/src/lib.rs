@@ -12,7 +12,7 @@ mod stream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::{DeviceBuffer, PinnedBuffer};
-pub use device::{Device, current_device, device_count};
+pub use device::{Device, current_device, device_count, driver_version};
 pub use pointer::{device_of, is_device_pointer};
 pub use stream::{Graph, Stream, record_event};
 
