@@ -1,0 +1,197 @@
+//! How processes ended, in the words of each launcher.
+
+use super::origin::{Origin, Stream};
+use super::signs::{About, Sighting, Signs};
+use super::store::Store;
+
+pub static SIGNS: &[&Signs] =
+    &[&REPORTED, &NAMED, &OF_LAST_NAMED, &OWN, &SENT_TO_ONE, &SENT_TO_ALL];
+
+pub static REPORTED: Signs = Signs::fact(&[
+    // torchrun, torch.multiprocessing, DeepSpeed, Lightning
+    "failed (exitcode:{#code}) local_rank:{#local} (pid:{#pid})",
+    "process {#local} terminated with signal {how}",
+    "process {#local} terminated with exit code{#code}",
+    "-- Process {#local} terminated with the following {how}:",
+    "exits with return code ={#code}",
+    "[rank: {#rank}] Child process with PID{#pid} terminated with code{#code}",
+    // Slurm
+    "srun: error: {host}: task {tasks}: {how..}",
+    "srun: error: {host}: tasks {tasks}: {how..}",
+    "srun: error: Node {how} on {host}",
+    "DUE TO NODE {how}",
+    // Open MPI, which may wrap the line before the signal
+    "noticed that process rank{#task} with PID{#pid} on node {host} exited{how..}",
+    "Process name: [[{}],{#task}]",
+    "Process name: [prterun{},{#task}]",
+    // vLLM, Ray, subprocess, shells and containers
+    "Worker proc VllmWorker-{#local} {how} unexpectedly",
+    " pid {#pid} died, exit code:{#code}",
+    "Worker PID:{#pid} Worker exit type: {how}",
+    "died with <Signals.{how}:",
+    ": line {#}:{#pid} {how..}",
+    "exited with code{#code}",
+    // ringfence run
+    "error: rank {#rank} (pid {#pid}) exited with status{#code}",
+    "error: rank {#rank} (pid {#pid}) was killed by signal{#signal}",
+])
+.about(About::Other);
+
+/// The first line of a report on one process, by torchrun, MPICH or Intel MPI.
+pub static NAMED: Signs = Signs::fact(&[
+    " rank{ }:{#rank} (local_rank:{#local})",
+    "=   RANK{#task} PID{#pid} RUNNING AT {host}",
+    "=   PID{#pid} RUNNING AT {host}",
+])
+.about(About::OtherContinued);
+
+pub static OF_LAST_NAMED: Signs = Signs::fact(&[
+    " exitcode{ }:{#code} (pid:{#pid})",
+    "KILLED BY SIGNAL:{#signal}",
+    "=   EXIT CODE:{#code}",
+    "WITH THE EXIT STRING: {}(signal{#signal})",
+])
+.about(About::LastNamed);
+
+/// A process's last words, or its shell's.
+static OWN: Signs = Signs::fact(&[
+    "Caught signal{#signal} (",
+    "] Signal: {}({#signal})",
+    "Fatal Python error: {how..}",
+    "Segmentation fault{how..}",
+    "Bus error{how..}",
+    "Aborted (core{how..}",
+])
+.unless(&["srun: ", "(Segmentation fault)", "EXIT STRING", "DataLoader", ": line "]);
+
+static SENT_TO_ONE: Signs = Signs::fact(&[
+    "Sending process{#pid} closing signal",
+    "Unable to shutdown process{#pid}",
+    "Terminating process{#pid} via signal",
+])
+.about(About::Other);
+
+/// From here on, the launcher kills whatever is left.
+pub static SENT_TO_ALL: Signs = Signs::proof(&[
+    "srun: Terminating ",
+    "srun: Job step aborted",
+    "srun: Force Terminated",
+    "srun: forcing job termination",
+    " CANCELLED AT ",
+    "PBS: job killed",
+]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It exited by itself, with an error.
+    Status,
+    /// SIGABRT, which is also how a watchdog or an uncaught C++ exception ends a process.
+    Aborted,
+    /// A fault, or a death of which no more is known.
+    Crashed,
+    /// SIGKILL, from someone other than its launcher.
+    Killed,
+    OutOfMemory,
+    /// Its launcher or its user ended it.
+    Stopped,
+}
+
+pub struct Exit<'j> {
+    pub sighting: &'j Sighting,
+    pub who: Origin,
+    pub ending: Ending,
+}
+
+const WORDS: &[(&[&str], Ending)] = &[
+    (&["Out Of Memory", "NODE_OUT_OF_MEMORY"], Ending::OutOfMemory),
+    (&["Killed", "SIGKILL"], Ending::Killed),
+    (&["Aborted", "SIGABRT", "dumped)"], Ending::Aborted),
+    (&["Terminated", "SIGTERM", "SIGINT", "Interrupt", "Hangup", "SIGHUP"], Ending::Stopped),
+    (
+        &["Segmentation", "Bus error", "Illegal instruction", "Floating point", "SIG"],
+        Ending::Crashed,
+    ),
+    (&["(core dumped)", "died", "SYSTEM_ERROR", "failure", "FAILURE"], Ending::Crashed),
+    (&["error"], Ending::Status),
+];
+
+fn by_signal(signal: i64) -> Ending {
+    match signal {
+        6 => Ending::Aborted,
+        9 => Ending::Killed,
+        4 | 5 | 7 | 8 | 11 => Ending::Crashed,
+        _ => Ending::Stopped,
+    }
+}
+
+fn by_code(code: i64) -> Option<Ending> {
+    match code {
+        0 => None,
+        -64..0 => Some(by_signal(-code)),
+        129..=143 => Some(by_signal(code - 128)),
+        _ => Some(Ending::Status),
+    }
+}
+
+fn ending(sighting: &Sighting) -> Option<Ending> {
+    if let Some(signal) = sighting.number("signal") {
+        return Some(by_signal(signal));
+    }
+    if let Some(code) = sighting.number("code") {
+        return by_code(code);
+    }
+    let Some(how) = sighting.get("how") else { return Some(Ending::Status) };
+    let number_after = |words| how.strip_prefix(words)?.split(' ').next()?.parse().ok();
+    if let Some(code) = number_after("Exited with exit code ") {
+        return by_code(code);
+    }
+    if let Some(signal) = number_after("on signal ") {
+        return Some(by_signal(signal));
+    }
+    if ["", "on", "on signal"].contains(&how) {
+        return Some(Ending::Crashed);
+    }
+    let mut known =
+        WORDS.iter().filter(|(words, _)| words.iter().any(|word| how.starts_with(word)));
+    known.next().map(|(_, ending)| *ending)
+}
+
+/// Every abnormal end that the logs report. One process may have several reports.
+pub fn all(store: &Store) -> Vec<Exit<'_>> {
+    const MOST: usize = 1 << 17;
+    let stopped: foldhash::HashSet<_> = stopped_by_launcher(store).collect();
+    let mut teardown = foldhash::HashMap::default();
+    for order in store.seen(&SENT_TO_ALL) {
+        teardown.entry(order.first.file).or_insert(order.first.line);
+    }
+    let mut exits = Vec::new();
+    for sighting in
+        [&REPORTED, &OF_LAST_NAMED, &OWN].into_iter().flat_map(|signs| store.seen(signs))
+    {
+        let Some(mut ending) = ending(sighting).filter(|_| exits.len() < MOST) else { continue };
+        let who = sighting.subject;
+        let in_teardown =
+            teardown.get(&sighting.first.file).is_some_and(|&line| line < sighting.first.line);
+        let was_told = who.pid.is_some_and(|pid| stopped.contains(&(who.stream, pid)));
+        if ending == Ending::Killed && (in_teardown || was_told) {
+            ending = Ending::Stopped;
+        }
+        let tasks = sighting.numbers("tasks");
+        if tasks.is_empty() {
+            exits.push(Exit { sighting, who, ending });
+        }
+        exits.extend(tasks.into_iter().map(|task| {
+            let stream = Stream { task: Some(task), ..who.stream };
+            Exit { sighting, who: Origin { stream, ..who }, ending }
+        }));
+    }
+    exits
+}
+
+/// The processes that torchrun or `spawn` signalled.
+pub fn stopped_by_launcher(store: &Store) -> impl Iterator<Item = (Stream, u32)> {
+    store
+        .seen(&SENT_TO_ONE)
+        .iter()
+        .filter_map(|sent| Some((sent.subject.stream, sent.subject.pid?)))
+}

@@ -1,0 +1,65 @@
+//! The answer, as JSON and as text. Every string in it is safe to print.
+
+use std::fmt;
+
+use ringfence_proto::RankList;
+use serde::Serialize;
+
+pub const HEALTHY: &str = "none";
+pub const UNKNOWN: &str = "unknown";
+
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    /// A rule's id, `none` or `unknown`.
+    pub cause: &'static str,
+    /// The global rank at fault, where it is one and the input tells which.
+    pub rank: Option<u32>,
+    /// Every rank that is known to be at fault.
+    pub ranks: Vec<u32>,
+    pub reason: &'static str,
+    pub evidence: Vec<Evidence>,
+    pub notes: Vec<String>,
+    pub fix: &'static str,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Evidence {
+    pub file: String,
+    /// From 1. In a recording, the entry's position.
+    pub line: u64,
+    pub text: String,
+    /// How many lines say the same.
+    pub count: u64,
+}
+
+impl Explanation {
+    pub fn is_healthy(&self) -> bool {
+        self.cause == HEALTHY
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cause: {}", self.cause)?;
+        if !self.ranks.is_empty() {
+            let ranks: Vec<_> = self.ranks.iter().map(|&rank| rank as usize).collect();
+            write!(f, ", on {}", RankList(&ranks))?;
+        } else if ![HEALTHY, UNKNOWN].contains(&self.cause) {
+            write!(f, ", on no one rank that the input can name")?;
+        }
+        writeln!(f, "\n{}", self.reason)?;
+        for Evidence { file, line, text, count } in &self.evidence {
+            let repeats = if *count > 1 {
+                format!(" (and {} more like it)", count - 1)
+            } else {
+                String::new()
+            };
+            writeln!(f, "\n  {file}:{line}{repeats}\n    {text}")?;
+        }
+        if !self.notes.is_empty() || !self.fix.is_empty() {
+            writeln!(f)?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))?;
+        if self.fix.is_empty() { Ok(()) } else { writeln!(f, "fix: {}", self.fix) }
+    }
+}

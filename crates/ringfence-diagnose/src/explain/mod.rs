@@ -1,0 +1,152 @@
+//! Finds the first cause of a failed job in its logs and flight recordings.
+//!
+//! One pass (`scan`) keeps each distinct message that any rule knows (`store`). `roster` then works
+//! out which rank wrote which, each rule makes its case (`finding`), and the weightiest wins.
+
+pub(crate) mod clock;
+pub(crate) mod exits;
+mod explanation;
+pub(crate) mod finding;
+pub(crate) mod flight;
+mod input;
+pub(crate) mod job;
+mod lines;
+pub(crate) mod origin;
+pub(crate) mod roster;
+mod scan;
+pub(crate) mod signs;
+mod store;
+pub(crate) mod symptoms;
+mod template;
+mod traceback;
+mod verdict;
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+pub use self::explanation::{Evidence, Explanation};
+use self::flight::Dump;
+use self::input::Form;
+use self::job::Job;
+use self::signs::Mark;
+use self::store::Store;
+use crate::printable;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {file}: {why}")]
+pub struct Unreadable {
+    file: String,
+    why: String,
+}
+
+impl Unreadable {
+    fn new(file: &str, why: impl ToString) -> Self {
+        Self { file: printable(file), why: printable(&why.to_string()) }
+    }
+}
+
+/// The input of one job.
+#[derive(Default)]
+pub struct Case {
+    store: Store,
+    files: Vec<String>,
+    /// Where each of `files` ended.
+    ends: Vec<Mark>,
+    dumps: Vec<Dump>,
+    opened: HashSet<PathBuf>,
+    /// What could not be read whole.
+    gaps: Vec<String>,
+}
+
+impl Case {
+    /// Reads a file, or every file under a folder. There, one that cannot be read is only noted.
+    pub fn add_path(&mut self, path: &Path) -> Result<(), Unreadable> {
+        if !path.is_dir() {
+            return self.add_file(path);
+        }
+        let (mut any_read, mut skipped) = (false, Vec::new());
+        let entries = WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter();
+        for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path())) {
+            let result = match entry {
+                Ok(entry) if !entry.file_type().is_file() => continue,
+                Ok(entry) => self.add_file(entry.path()),
+                Err(error) => {
+                    Err(Unreadable::new(&error.path().unwrap_or(path).to_string_lossy(), &error))
+                }
+            };
+            any_read |= result.is_ok();
+            skipped.extend(result.err());
+        }
+        if !any_read {
+            let empty = || Unreadable::new(&path.to_string_lossy(), "the folder holds no files");
+            return Err(skipped.into_iter().next().unwrap_or_else(empty));
+        }
+        self.gaps.extend(
+            skipped.iter().map(|Unreadable { file, why }| format!("Skipped {file}: {why}.")),
+        );
+        Ok(())
+    }
+
+    fn add_file(&mut self, path: &Path) -> Result<(), Unreadable> {
+        if path.canonicalize().is_ok_and(|real| !self.opened.insert(real)) {
+            return Ok(());
+        }
+        let name = path.to_string_lossy();
+        self.add_reader(&name, File::open(path).map_err(|error| Unreadable::new(&name, error))?)
+    }
+
+    pub fn add_reader(&mut self, name: &str, reader: impl Read) -> Result<(), Unreadable> {
+        let fail = |why: io::Error| Unreadable::new(name, why);
+        let (form, stream) = input::open(Box::new(reader)).map_err(fail)?;
+        let shown = printable(name);
+        let dump = match form {
+            Form::Opaque(what) => {
+                return Err(Unreadable::new(name, format!("it is {what}, not a log")));
+            }
+            Form::TorchPickle => flight::read_pickle(&shown, stream),
+            Form::TorchJson => flight::read_json(&shown, stream),
+            Form::Log => {
+                let (end, result) = scan::scan(self.files.len() as u32, stream, &mut self.store);
+                if let Err(error) = result {
+                    self.gaps.push(format!("{shown} breaks off at line {}: {error}.", end.line));
+                }
+                self.files.push(shown);
+                self.ends.push(end);
+                return Ok(());
+            }
+        };
+        let dump = dump.map_err(fail)?;
+        if dump.is_cut_off {
+            self.gaps.push(format!("{shown} is cut off; its last calls are unknown."));
+        }
+        self.dumps.push(dump);
+        Ok(())
+    }
+
+    pub fn explain(&self) -> Explanation {
+        const MOST_GAPS: usize = 5;
+        let job = Job::new(&self.store, &self.files, &self.ends, &self.dumps);
+        let is_empty = self.dumps.is_empty() && self.ends.iter().all(|end| end.line == 0);
+        let mut explanation = if is_empty { verdict::empty() } else { verdict::reach(&job) };
+        explanation.notes.extend(self.gaps.iter().take(MOST_GAPS).cloned());
+        if self.gaps.len() > MOST_GAPS {
+            explanation
+                .notes
+                .push(format!("{} more files were not read whole.", self.gaps.len() - MOST_GAPS));
+        }
+        if self.store.overflowed {
+            explanation
+                .notes
+                .push("There were too many distinct messages to keep them all.".into());
+        }
+        explanation
+    }
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}

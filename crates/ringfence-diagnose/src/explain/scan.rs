@@ -1,0 +1,215 @@
+//! The single pass over a log, which looks for every signature at once.
+
+use std::io::{self, Read};
+use std::sync::LazyLock;
+
+use aho_corasick::Anchored;
+use aho_corasick::automaton::Automaton;
+use aho_corasick::dfa::DFA;
+use foldhash::HashMap;
+use memchr::memmem::Finder;
+use smallvec::smallvec;
+
+use super::origin::{Origin, Prefix, Stream};
+use super::signs::{About, Mark, Raised, Signs, Strength};
+use super::store::{Hit, Store};
+use super::template::{Capture, Captures, Template};
+use super::traceback::Tracebacks;
+use super::{exits, lines, roster, symptoms};
+use crate::rules::{RULES, rank_exception};
+
+/// More than spliced lines ever hold; it bounds the work on a line of garbage.
+const MOST_HITS_PER_LINE: usize = 32;
+const MOST_REPORTS_OPEN: usize = 1 << 14;
+
+/// A job that prints these is getting on with its work.
+const PROGRESS: &[&str] = &[
+    "loss{ }{#}.",
+    "loss:{#}.",
+    "loss={#}.",
+    "loss = {#}.",
+    "loss':{#}.",
+    "loss': '{#}.",
+    "loss\":{#}.",
+    "Loss{ }{#}.",
+    "Loss:{#}.",
+    "step {#}",
+    "Step {#}",
+    "iteration {#}",
+    "generation throughput:{#}.",
+];
+/// One of these is as good as any number of steps.
+const COMPLETION: &[&str] = &[
+    "raining finished",
+    "raining complete",
+    "inished training",
+    "'train_runtime'",
+    "Avg bus bandwidth",
+];
+/// So many lines of progress show that a job went on. One alone may be a setting, or a peer's.
+pub const STEPS_TO_SURVIVE: u64 = 2;
+
+enum Action {
+    Record(&'static Signs, Vec<Finder<'static>>),
+    Progress(u64),
+    OpenTraceback,
+    ExcuseTraceback,
+    MayBeException,
+    Fatal,
+}
+
+struct Matcher {
+    anchors: DFA,
+    entries: Vec<(Template, Action)>,
+}
+
+pub fn all_signs() -> impl Iterator<Item = &'static Signs> {
+    let shared = [symptoms::SIGNS, exits::SIGNS, roster::SIGNS];
+    shared.into_iter().chain(RULES.iter().map(|rule| rule.signs)).flatten().copied()
+}
+
+static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
+    let mut entries = Vec::new();
+    let mut add = |sources: &[&'static str], action: &dyn Fn() -> Action| {
+        entries.extend(sources.iter().map(|source| (Template::new(source), action())));
+    };
+    for signs in all_signs() {
+        add(signs.templates, &|| {
+            Action::Record(signs, signs.unless.iter().map(Finder::new).collect())
+        });
+    }
+    add(PROGRESS, &|| Action::Progress(1));
+    add(COMPLETION, &|| Action::Progress(STEPS_TO_SURVIVE));
+    add(&["Traceback (most recent call last)"], &|| Action::OpenTraceback);
+    add(&["Exception ignored ", "--- Logging error ---"], &|| Action::ExcuseTraceback);
+    add(&["Error: ", "Exception: "], &|| Action::MayBeException);
+    add(&["what():", "terminated with exception"], &|| Action::Fatal);
+    let anchors = DFA::builder()
+        .prefilter(false)
+        .build(entries.iter().map(|(template, _)| template.anchor))
+        .expect("a few hundred short literals fit in an automaton");
+    Matcher { anchors, entries }
+});
+
+/// Scans one log into `store`. Gives its last mark, and the read error that ended it early, if any.
+pub fn scan(file: u32, reader: impl Read, store: &mut Store) -> (Mark, io::Result<()>) {
+    let mut scanner = Scanner {
+        matcher: &MATCHER,
+        file,
+        store,
+        mark: Mark { line: 0, progress: 0 },
+        tracebacks: Tracebacks::default(),
+        last_named: HashMap::default(),
+    };
+    let result = lines::for_each(reader, |number, line| scanner.line(number, line));
+    (scanner.mark, result)
+}
+
+struct Scanner<'s> {
+    matcher: &'static Matcher,
+    file: u32,
+    store: &'s mut Store,
+    mark: Mark,
+    tracebacks: Tracebacks,
+    last_named: HashMap<Stream, Origin>,
+}
+
+impl Scanner<'_> {
+    fn line(&mut self, number: u64, line: &[u8]) {
+        self.mark.line = number;
+        let mut found = Vec::new();
+        let (mut steps, mut raised) = (0, Raised::No);
+        let mut may_be_exception = self.tracebacks.any_open(number);
+        let matcher = self.matcher;
+        matcher.for_each_match(line, |action, at, captures| match action {
+            Action::Record(signs, unless) => {
+                if found.len() < MOST_HITS_PER_LINE
+                    && !unless.iter().any(|text| text.find(line).is_some())
+                {
+                    found.push((*signs, at, captures));
+                }
+            }
+            Action::Progress(worth) => steps = steps.max(*worth),
+            Action::OpenTraceback => {
+                self.tracebacks.begin(number, line, &Prefix::parse(self.file, line, at), at);
+            }
+            Action::ExcuseTraceback => {
+                self.tracebacks.excuse_next(number, &Prefix::parse(self.file, line, at));
+            }
+            Action::MayBeException => may_be_exception = true,
+            Action::Fatal => raised = Raised::Uncaught,
+        });
+
+        if may_be_exception {
+            let prefix = Prefix::parse(self.file, line, line.len());
+            if let Some(exception) = self.tracebacks.follow(number, line, &prefix) {
+                raised = raised.max(exception.raised);
+                let is_known = found.iter().any(|(signs, ..)| signs.strength != Strength::Fact);
+                if !is_known && raised != Raised::No {
+                    let values =
+                        smallvec![("class", exception.class), ("message", exception.message)];
+                    found.push((&rank_exception::EXCEPTION, exception.at, values));
+                }
+            }
+        }
+        if found.is_empty() {
+            self.mark.progress += steps;
+        }
+        for (signs, at, captures) in &found {
+            self.record(signs, line, *at, captures, raised);
+        }
+    }
+
+    fn record(
+        &mut self,
+        signs: &'static Signs,
+        line: &[u8],
+        at: usize,
+        captures: &[Capture<'_>],
+        raised: Raised,
+    ) {
+        let speaker = Prefix::parse(self.file, line, at).speaker(line, at);
+        let stream = speaker.stream;
+        let unnamed = Origin { stream, ..Origin::default() };
+        let subject = match signs.about {
+            About::Speaker => speaker,
+            About::Other | About::OtherContinued => unnamed,
+            About::LastNamed => self.last_named.get(&stream).copied().unwrap_or(unnamed),
+        };
+        let mut subject = subject.named_by(captures);
+        if signs.about == About::Other && subject.rank.is_some() {
+            // Any rank may speak of any other, so the stream says nothing of this one.
+            subject.stream = Stream::NOWHERE;
+        }
+        if signs.about == About::OtherContinued && self.last_named.len() < MOST_REPORTS_OPEN {
+            self.last_named.insert(stream, subject);
+        }
+        self.store
+            .add(signs, &Hit { speaker, subject, mark: self.mark, raised, captures, line, at });
+    }
+}
+
+impl Matcher {
+    /// Calls `visit` with the action, start and captures of each template that matches in `line`.
+    fn for_each_match<'t>(
+        &self,
+        line: &'t [u8],
+        mut visit: impl FnMut(&Action, usize, Captures<'t>),
+    ) {
+        let anchors = &self.anchors;
+        let Ok(mut state) = anchors.start_state(Anchored::No) else { return };
+        for (index, &byte) in line.iter().enumerate() {
+            state = anchors.next_state(Anchored::No, state, byte);
+            if !anchors.is_special(state) || !anchors.is_match(state) {
+                continue;
+            }
+            for nth in 0..anchors.match_len(state) {
+                let (template, action) =
+                    &self.entries[anchors.match_pattern(state, nth).as_usize()];
+                if let Some(captures) = template.captures(&line[index + 1..]) {
+                    visit(action, index + 1 - template.anchor.len(), captures);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What to look for in a log, and what was found.
+
+use std::str::FromStr;
+
+use super::Evidence;
+use super::clock::Moment;
+use super::origin::Origin;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Strength {
+    /// No job goes on after it.
+    Proof,
+    /// A job may catch it or work around it, so it counts only where this one did not.
+    Hint,
+    /// No failure at all: it tells who is who, or what was in use.
+    Fact,
+}
+
+/// Whom a message is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum About {
+    Speaker,
+    /// The process that its captures name, if any.
+    Other,
+    /// As `Other`, in a report that goes on in a later line.
+    OtherContinued,
+    /// The process that the stream's last `OtherContinued` line named.
+    LastNamed,
+}
+
+/// Messages that mean the same. Each set is a `static`, known by its address.
+pub struct Signs {
+    pub strength: Strength,
+    pub about: About,
+    /// In the syntax of [`super::template`].
+    pub templates: &'static [&'static str],
+    /// A line that holds one of these does not match.
+    pub unless: &'static [&'static str],
+}
+
+impl Signs {
+    pub const fn proof(templates: &'static [&'static str]) -> Self {
+        Self { strength: Strength::Proof, about: About::Speaker, templates, unless: &[] }
+    }
+
+    pub const fn hint(templates: &'static [&'static str]) -> Self {
+        Self { strength: Strength::Hint, ..Self::proof(templates) }
+    }
+
+    pub const fn fact(templates: &'static [&'static str]) -> Self {
+        Self { strength: Strength::Fact, ..Self::proof(templates) }
+    }
+
+    pub const fn about(self, about: About) -> Self {
+        Self { about, ..self }
+    }
+
+    pub const fn unless(self, unless: &'static [&'static str]) -> Self {
+        Self { unless, ..self }
+    }
+
+    pub fn key(&'static self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+/// Whether a line is an exception's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Raised {
+    No,
+    /// It ends a traceback, which a handler may have printed.
+    Traced,
+    /// It ended its process.
+    Uncaught,
+}
+
+/// A place in a log, and how many lines of training came before it.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub line: u64,
+    pub progress: u64,
+}
+
+/// A message, with its repeats from the same process folded in.
+pub struct Sighting {
+    pub speaker: Origin,
+    pub subject: Origin,
+    pub first: Moment,
+    pub last: Mark,
+    pub count: u64,
+    pub raised: Raised,
+    /// Ray printed it once for several processes.
+    pub stands_for_many: bool,
+    pub values: Box<[(&'static str, Box<str>)]>,
+    pub text: Box<str>,
+}
+
+impl Sighting {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.values.iter().find(|(key, _)| *key == name).map(|(_, value)| &**value)
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name)?.parse().ok()
+    }
+
+    /// The numbers in a capture such as `0,2-3` or `[4, 5]`.
+    pub fn numbers(&self, name: &str) -> Vec<u32> {
+        const LONGEST_RUN: u32 = 1 << 12;
+        let list = self.get(name).unwrap_or_default();
+        let run = |item: &str| {
+            let (low, high) = item.split_once('-').unwrap_or((item, item));
+            let (low, high): (u32, u32) = (low.parse().ok()?, high.parse().ok()?);
+            Some(low..=high.min(low.saturating_add(LONGEST_RUN)))
+        };
+        list.split([',', ' ', '[', ']']).filter_map(run).flatten().collect()
+    }
+
+    pub fn quote(&self, files: &[String]) -> Evidence {
+        Evidence {
+            file: files[self.first.file as usize].clone(),
+            line: self.first.line,
+            text: self.text.to_string(),
+            count: self.count,
+        }
+    }
+}

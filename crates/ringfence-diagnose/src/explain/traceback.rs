@@ -1,0 +1,139 @@
+//! Follows Python tracebacks, interleaved across ranks, to the lines that name their exceptions.
+
+use foldhash::HashMap;
+use memchr::memmem;
+
+use super::origin::{Origin, Prefix};
+use super::signs::Raised;
+use super::template::count_while;
+
+/// Tracebacks with no line in this many were cut off.
+const PATIENCE_LINES: u64 = 2000;
+const MOST_OPEN: usize = 1 << 14;
+const SUFFIXES: [&str; 4] = ["Error", "Exception", "Interrupt", "Exit"];
+
+#[derive(Default)]
+struct Open {
+    /// Unlabelled ranks share a stream, so several may be open in it.
+    count: u32,
+    /// Where the header began, after a logger's prefix that we may not know.
+    column: usize,
+    after_frame: bool,
+    /// Python or a library said that it carried on.
+    is_harmless: bool,
+}
+
+#[derive(Default)]
+pub struct Tracebacks {
+    open: HashMap<Origin, Open>,
+    deadline: u64,
+}
+
+pub struct Exception<'t> {
+    pub at: usize,
+    pub class: &'t [u8],
+    pub message: &'t [u8],
+    pub raised: Raised,
+}
+
+impl Tracebacks {
+    pub fn any_open(&mut self, number: u64) -> bool {
+        if number > self.deadline && !self.open.is_empty() {
+            self.open.clear();
+        }
+        !self.open.is_empty()
+    }
+
+    /// Notes a header at `column`.
+    pub fn begin(&mut self, number: u64, line: &[u8], prefix: &Prefix, column: usize) {
+        let logged = line.get(prefix.end..column).unwrap_or_default();
+        let is_warning =
+            matches!(logged, [b'W', b'0'..=b'9', ..]) || memmem::find(logged, b"WARN").is_some();
+        if let Some(open) = self.entry(number, prefix) {
+            open.count += 1;
+            open.column = column;
+            open.is_harmless |= is_warning;
+        }
+    }
+
+    /// Notes that the writer's next traceback is one that Python ignores.
+    pub fn excuse_next(&mut self, number: u64, prefix: &Prefix) {
+        if let Some(open) = self.entry(number, prefix) {
+            open.is_harmless = true;
+        }
+    }
+
+    fn entry(&mut self, number: u64, prefix: &Prefix) -> Option<&mut Open> {
+        self.deadline = number + PATIENCE_LINES;
+        (self.open.len() < MOST_OPEN).then(|| self.open.entry(writer(prefix)).or_default())
+    }
+
+    /// The exception that `line` names, if any.
+    pub fn follow<'t>(
+        &mut self,
+        number: u64,
+        line: &'t [u8],
+        prefix: &Prefix,
+    ) -> Option<Exception<'t>> {
+        let writer = writer(prefix);
+        let Some(open) = self.open.get_mut(&writer) else {
+            // The header may have been cut off.
+            return parse(line, prefix, prefix.end, false);
+        };
+        let found = [prefix.end, open.column]
+            .into_iter()
+            .find_map(|at| parse(line, prefix, at, open.after_frame));
+        let Some(mut exception) = found else {
+            open.after_frame = line.get(open.column..).is_some_and(|text| text.starts_with(b"  "));
+            if open.after_frame {
+                self.deadline = number + PATIENCE_LINES;
+            }
+            return None;
+        };
+        if open.is_harmless {
+            exception.raised = Raised::No;
+        }
+        (open.count, open.after_frame) = (open.count.saturating_sub(1), false);
+        if open.count == 0 {
+            self.open.remove(&writer);
+        }
+        Some(exception)
+    }
+}
+
+/// A progress bar can hide a launcher's label, so the rank alone decides where there is one.
+fn writer(prefix: &Prefix) -> Origin {
+    prefix
+        .origin
+        .rank
+        .map_or(prefix.origin, |rank| Origin { rank: Some(rank), ..Origin::default() })
+}
+
+/// Reads `module.Class: message` at `at`. Only after a frame may a class have any name.
+fn parse<'t>(
+    line: &'t [u8],
+    prefix: &Prefix,
+    at: usize,
+    after_frame: bool,
+) -> Option<Exception<'t>> {
+    let in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"._".contains(byte);
+    let text = line.get(at..).filter(|_| at == prefix.end || line[..at].ends_with(b" "))?;
+    let (path, rest) = text.split_at(count_while(text, in_name));
+    let message = match rest.trim_ascii_end() {
+        [] | [b':'] => &[],
+        [b':', b' ', message @ ..] => message,
+        _ => return None,
+    };
+    let class = path.rsplit(|byte| *byte == b'.').next()?;
+    let is_camel_case =
+        class.first()?.is_ascii_uppercase() && class.iter().any(u8::is_ascii_lowercase);
+    let is_usual = SUFFIXES.iter().any(|suffix| class.ends_with(suffix.as_bytes()));
+    let is_class = if after_frame {
+        !class.ends_with(b"Warning")
+    } else {
+        is_usual && class != b"Error" && !message.is_empty() || class.len() < path.len() && is_usual
+    };
+    let raised =
+        if prefix.is_uncaught && at == prefix.end { Raised::Uncaught } else { Raised::Traced };
+    (is_camel_case && is_class).then_some(Exception { at, class, message, raised })
+}

@@ -1,0 +1,28 @@
+use super::{Finding, Job, Rule, Signs, Weight};
+
+pub static RULE: Rule = Rule {
+    id: "driver-too-old",
+    reason: "The NVIDIA driver is older than the CUDA runtime that the program was built with.",
+    fix: "Upgrade the driver (CUDA 12 needs 525 or later, CUDA 13 needs 580), or install builds for the \
+          CUDA version that `nvidia-smi` shows.",
+    signs: &[&TOO_OLD],
+    judge,
+};
+
+/// A job that needs no GPU gets these as warnings, and goes on.
+static TOO_OLD: Signs = Signs::hint(&[
+    "driver version is insufficient",
+    "driver on your system is too old",
+    "cudaErrorInsufficientDriver",
+    "CUDA Driver version found is{#}. Minimum requirement",
+    "PTX was compiled with an unsupported toolchain",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+    "API call is not supported in the installed CUDA driver",
+    "forward compatibility was attempted on non supported HW",
+    "unsupported display driver / cuda driver combination",
+    "please update your driver to a newer version",
+]);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    job.find(Weight::Environment, &TOO_OLD)
+}

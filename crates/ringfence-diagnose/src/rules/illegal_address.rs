@@ -1,0 +1,24 @@
+use super::{Finding, Job, Rule, Signs, Weight, sticky};
+
+pub static RULE: Rule = Rule {
+    id: "illegal-address",
+    reason: "A GPU kernel or a custom schedule touched memory out of bounds.",
+    fix: "Run again under `compute-sanitizer`, or with CUDA_LAUNCH_BLOCKING=1, to find the kernel. If the job \
+          loads MSCCL schedules, run `ringfence check` on them.",
+    signs: &[&ILLEGAL],
+    judge,
+};
+
+pub static ILLEGAL: Signs = Signs::proof(&[
+    "an illegal memory access was encountered",
+    "CUDA_ERROR_ILLEGAL_ADDRESS",
+    "cudaErrorIllegalAddress",
+    "error: misaligned address",
+    "'misaligned address'",
+    "CUDA_ERROR_MISALIGNED_ADDRESS",
+    "Memory access fault by GPU",
+]);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    sticky::finding(job, Weight::Runtime, &job.before_timeouts(&ILLEGAL))
+}

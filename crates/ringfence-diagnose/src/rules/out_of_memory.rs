@@ -1,0 +1,94 @@
+use super::{About, Finding, Job, Lines, Raised, Rule, Signs, Weight};
+use crate::explain::exits::Ending;
+
+pub static RULE: Rule = Rule {
+    id: "out-of-memory",
+    reason: "GPU or host memory ran out.",
+    fix: "Use less (a smaller batch, activation checkpointing, sharding, fewer loader workers) or ask for \
+          more, and end any processes that an earlier job left behind.",
+    signs: &[&REFUSED, &IN_NCCL, &KILLED],
+    judge,
+};
+
+/// Programs catch these, as in a search for the largest batch.
+static REFUSED: Signs = Signs::hint(&[
+    "CUDA out of memory",
+    "HIP out of memory",
+    "CUDA error: out of memory",
+    "OutOfMemoryError",
+    "MemoryError",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "cudaErrorMemoryAllocation",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "[CUDA]: out of memory",
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "[Errno 12] Cannot allocate memory",
+    "std::bad_alloc",
+    "out of memory for an early message",
+])
+// No job wants an exabyte. That is a size read from a collective that never finished.
+.unless(&["more than 1EB", "except ", "raise ", "import "]);
+
+static IN_NCCL: Signs = Signs::hint(&[
+    "Failed to CUDA calloc",
+    "Failed to CUDA malloc",
+    "Failed to CUDA host alloc",
+    "Failed to malloc",
+    "Cuda failure{}'out of memory'",
+    "CUDA failure{}'out of memory'",
+    "failed: 2(out of memory)",
+]);
+
+/// Slurm prints its line under the first task of the host, whichever was killed.
+static KILLED: Signs = Signs::hint(&[
+    "oom_kill event",
+    "oom-kill event",
+    "ut of memory: Killed process{#pid}",
+    "ut of memory: Kill process{#pid}",
+    "oom-kill:constraint",
+    "Reason:{ }OOMKilled",
+    "  OOMKilled",
+    "\"OOMKilled\": true",
+    "exceeded memory limit",
+    "Exceeded job memory limit",
+    "killed due to the node running low on memory",
+    "killed due to memory pressure (OOM)",
+])
+.about(About::Other);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    let (raised, mentioned): (Lines<'_>, Lines<'_>) =
+        job.before_timeouts(&REFUSED).into_iter().partition(|line| line.raised != Raised::No);
+    let in_nccl = job.before_timeouts(&IN_NCCL);
+    let finding = job.finding(Weight::Runtime, &[&raised[..], &in_nccl].concat()).map(|finding| match in_nccl[..] {
+        [] => finding,
+        _ => finding.noting("If the GPUs were idle, NCCL may have met a NUMA node without memory: run `ringfence doctor` there."),
+    });
+    // Buffered output can put the last steps after a traceback that was fatal.
+    let overtaken = || {
+        let lines: Lines<'_> =
+            job.seen(&REFUSED).iter().filter(|line| line.raised != Raised::No).collect();
+        job.finding(Weight::Doubtful, &lines).filter(|_| job.lone_quitter().is_some())
+    };
+    finding
+        .or_else(|| killed(job))
+        .or_else(|| job.finding(Weight::Doubtful, &mentioned))
+        .or_else(overtaken)
+}
+
+fn killed(job: &Job<'_>) -> Option<Finding> {
+    let ended = |ending| job.exits.iter().filter(move |exit| exit.ending == ending);
+    let mut lines: Lines<'_> = ended(Ending::OutOfMemory).map(|exit| exit.sighting).collect();
+    let reports = job.seen(&KILLED).iter();
+    lines.extend(reports.filter(|line| !job.survived(line)));
+    let finding = Finding::quoting(job, Weight::Runtime, &lines)?;
+    let victims = [
+        job.ranks_of(job.seen(&KILLED).iter().filter(|line| line.subject.pid.is_some())),
+        job.ranks_behind(ended(Ending::Killed).map(|exit| exit.who)),
+        job.ranks_behind(ended(Ending::OutOfMemory).map(|exit| exit.who)),
+    ];
+    let finding = finding.citing(job, ended(Ending::Killed).map(|exit| exit.sighting));
+    Some(finding.blaming(victims.into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_default()))
+}

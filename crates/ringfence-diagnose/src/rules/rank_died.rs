@@ -1,0 +1,68 @@
+use super::{About, Finding, Job, Lines, Raised, Rule, Signs, Weight, only};
+use crate::explain::exits::{Ending, Exit};
+use crate::explain::finding::earliest;
+use crate::explain::symptoms::{FAILURE, TIMEOUT};
+
+pub static RULE: Rule = Rule {
+    id: "rank-died",
+    reason: "A process was killed or crashed, and left no reason in the log.",
+    fix: "Read its host's kernel log (`dmesg -T`, `journalctl -k`). After SIGKILL, look for the out-of-memory \
+          killer. After a crash, run with PYTHONFAULTHANDLER=1 or open the core dump.",
+    signs: &[&SEEN_GONE],
+    judge,
+};
+
+/// ringfence's peers see a process go, though not why.
+static SEEN_GONE: Signs = Signs::proof(&[
+    "rank {#rank} ({member}) exited or was killed before",
+    "rank {#rank} ({member}) closed its communicator before",
+])
+.about(About::Other);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    let reported = [Ending::Crashed, Ending::Killed, Ending::Aborted]
+        .into_iter()
+        .find_map(|ending| died(job, ending));
+    match job.find(Weight::Death, &SEEN_GONE) {
+        Some(mut seen) => {
+            seen.notes.extend(reported.into_iter().flat_map(|reported| reported.notes));
+            Some(seen)
+        }
+        None => reported,
+    }
+}
+
+fn died(job: &Job<'_>, ending: Ending) -> Option<Finding> {
+    let timeout = earliest(job.seen(&TIMEOUT));
+    let is_unexplained = |exit: &&Exit<'_>| {
+        let rank = job.roster.rank_of(&exit.who);
+        // Whoever was still alive when others timed out was stuck, not dead.
+        let outlived_timeout =
+            timeout.and_then(|line| line.first.lead_over(exit.sighting.first)) > Some(0);
+        exit.ending == ending && !outlived_timeout && !rank.is_some_and(|rank| job.complained(rank))
+    };
+    // A watchdog or an uncaught C++ exception aborts its process, and says so.
+    let abort_is_explained = || {
+        let gave_reason = |line: &super::Sighting| {
+            line.raised == Raised::Uncaught || line.text.contains("terminate called")
+        };
+        job.complaints.iter().any(|line| job.rank_of(line).is_none())
+            || job.seen(&FAILURE).iter().any(gave_reason) && job.complaints.is_empty()
+    };
+    if ending == Ending::Aborted && (timeout.is_some() || abort_is_explained()) {
+        return None;
+    }
+    let deaths: Vec<_> = job.exits.iter().filter(is_unexplained).collect();
+    let lines: Lines<'_> = deaths.iter().map(|exit| exit.sighting).collect();
+    let mut ranks = job.ranks_behind(deaths.iter().map(|exit| exit.who));
+    if deaths.iter().all(|exit| job.roster.rank_of(&exit.who).is_none()) {
+        let fits = |&rank: &u32| deaths.iter().all(|exit| job.roster.may_be(&exit.who, rank));
+        ranks.extend(only(job.silent_ranks(&job.complaints).into_iter().filter(fits)));
+    }
+    let finding = Finding::quoting(job, Weight::Death, &lines)?.blaming(ranks);
+    Some(match ending {
+        Ending::Killed => finding
+            .noting("SIGKILL often comes from the out-of-memory killer, but no line here says so."),
+        _ => finding,
+    })
+}

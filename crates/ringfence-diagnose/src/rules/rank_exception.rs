@@ -1,0 +1,71 @@
+use super::{Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight};
+use crate::explain::finding::earliest;
+use crate::explain::symptoms::INIT_DONE;
+
+pub static RULE: Rule = Rule {
+    id: "rank-exception",
+    reason: "The application raised an exception, and the other ranks lost or waited for that rank.",
+    fix: "Fix the exception. Its traceback ends at the line quoted.",
+    signs: &[&EXCEPTION, &GPU_LIBRARY_ERROR],
+    judge,
+};
+
+/// The scan puts here each exception that no other signature matches, as `class` and `message`.
+pub static EXCEPTION: Signs = Signs::hint(&[]);
+
+/// These say only that something went wrong on the GPU earlier.
+pub static GPU_LIBRARY_ERROR: Signs = Signs::hint(&[
+    "CUBLAS_STATUS_",
+    "CUDNN_STATUS_",
+    "CUDA error: unspecified launch failure",
+    "CUDA error: unknown error",
+    "CUDA error: an illegal instruction",
+]);
+
+/// What a parent raises because its child failed.
+const RELAYS: [&str; 3] = ["CalledProcessError", "BrokenProcessPool", "TrainingFailedError"];
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    let own = |signs| -> Lines<'_> {
+        let is_relay = |line: &Sighting| {
+            job.rank_of(line).is_none()
+                && line.get("class").is_some_and(|class| RELAYS.contains(&class))
+        };
+        let raised = job.seen(signs).iter().filter(|line| line.raised != Raised::No);
+        raised.filter(|line| !is_relay(line) && !job.follows_own_complaint(line)).collect()
+    };
+    let (uncaught, traced): (Lines<'_>, Lines<'_>) =
+        own(&EXCEPTION).into_iter().partition(|line| line.raised == Raised::Uncaught);
+    // Libraries print tracebacks that they have handled, above all while they load.
+    let last_init = job.seen(&INIT_DONE).iter().map(|line| (line.first.file, line.first.line));
+    let last_init: foldhash::HashMap<_, _> = last_init.collect();
+    let (handled, fatal): (Lines<'_>, Lines<'_>) = traced.into_iter().partition(|line| {
+        job.survived(line)
+            || last_init.get(&line.first.file).is_some_and(|&init| init > line.last.line)
+    });
+    let mut vague = own(&GPU_LIBRARY_ERROR);
+    vague.retain(|line| !job.survived(line));
+    first_of(job, Weight::Application, &uncaught)
+        .or_else(|| first_of(job, Weight::Application, &fatal))
+        .or_else(|| job.finding(Weight::Omen, &vague))
+        .or_else(|| {
+            // Buffered output can put the last steps after a traceback that was fatal.
+            let quitter = job.lone_quitter()?;
+            first_of(job, Weight::Doubtful, handled.last_chunk::<1>()?)
+                .filter(|finding| finding.ranks.contains(&quitter))
+        })
+}
+
+/// The earliest exception, with the ranks that raised its like.
+fn first_of<'j>(job: &Job<'j>, weight: Weight, lines: &[&'j Sighting]) -> Option<Finding> {
+    let kind = |line: &'j Sighting| {
+        let words =
+            line.get("message").unwrap_or_default().replace(|c: char| c.is_ascii_digit(), "");
+        (line.get("class"), words)
+    };
+    let first = kind(earliest(lines.iter().copied())?);
+    job.finding(
+        weight,
+        &lines.iter().copied().filter(|line| kind(line) == first).collect::<Vec<_>>(),
+    )
+}

@@ -1,0 +1,121 @@
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::{About, Finding, Job, Lines, Raised, Rule, Signs, Weight};
+use crate::explain::flight;
+use crate::explain::symptoms::{STORE_TIMEOUT, TIMEOUT};
+
+pub static RULE: Rule = Rule {
+    id: "rank-stuck",
+    reason: "A live rank never entered the collective in which the others timed out.",
+    fix: "Dump that rank's stack while it hangs (`py-spy dump --pid PID`). Look for work that it alone does, \
+          such as a checkpoint, an evaluation or a slow loader. If that work is meant to be slow, raise the timeout.",
+    signs: &[&NAMED, &LISTED, &ENQUEUED],
+    judge,
+};
+
+/// ringfence names the rank at the end of the chain of waits.
+static NAMED: Signs = Signs::proof(&[
+    "timed out after {}: rank {#rank} ({member}) had not ",
+    "timed out after {}: rank {#rank} ({member}) held up ",
+])
+.about(About::Other)
+.unless(&["wait for each other"]);
+
+/// Ranks within the writer's group.
+static LISTED: Signs = Signs::proof(&[
+    "]: Rank {ranks} failed to pass monitoredBarrier",
+    "]: Ranks {ranks} failed to pass monitoredBarrier",
+    "Error: Rank {ranks} failed to pass monitoredBarrier",
+    "To our best knowledge, ranks [{ranks}] are the lagging",
+    "- [{ranks}] finished collective #",
+    "  [{ranks}] finished collective #",
+    "Ranks [{ranks}] are 'Collective wasn't posted'",
+    "timed out after {}: rank {ranks} had not joined",
+    "timed out after {}: ranks {ranks} had not joined",
+    "timed out after {}: ranks {ranks}, starting with ",
+])
+.unless(&["wait for each other"]);
+
+static ENQUEUED: Signs =
+    Signs::fact(&["ast enqueued NCCL work:{#work}", "last enqueued work:{#work}"]);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    job.find(Weight::Absence, &NAMED)
+        .or_else(|| listed(job))
+        .or_else(|| flight::straggler(job.dumps))
+        .or_else(|| furthest_behind(job))
+        .or_else(|| without_timeout(job))
+}
+
+fn listed(job: &Job<'_>) -> Option<Finding> {
+    let lines = job.standing(&LISTED);
+    let finding = Finding::quoting(job, Weight::Absence, &lines)?;
+    let ranks = lines.iter().flat_map(|line| line.numbers("ranks"));
+    Some(
+        match job.roster.has_subgroups
+            && lines.iter().any(|line| {
+                job.rank_of(line)
+                    .zip(line.speaker.group_rank)
+                    .is_some_and(|(rank, within)| rank != within)
+            }) {
+            true => finding.blaming(
+                Some(job.silent_ranks(&job.complaints))
+                    .filter(|silent| silent.len() == 1)
+                    .unwrap_or_default(),
+            ),
+            false => finding.blaming(ranks),
+        },
+    )
+}
+
+/// The ranks that enqueued less than every rank that timed out.
+fn furthest_behind(job: &Job<'_>) -> Option<Finding> {
+    let timed_out = job.ranks_of(job.seen(&TIMEOUT));
+    let mut last = HashMap::default();
+    for line in job.seen(&ENQUEUED) {
+        last.extend(
+            job.rank_of(line)
+                .zip(line.number::<i64>("work"))
+                .map(|(rank, work)| (rank, (work, line))),
+        );
+    }
+    let lowest = last.values().map(|(work, _)| *work).min()?;
+    let (behind, ahead): (Vec<_>, Vec<_>) =
+        last.into_iter().partition(|(_, (work, _))| *work == lowest);
+    // Counts of different groups cannot be compared.
+    if ahead.is_empty()
+        || job.roster.has_subgroups
+        || behind.iter().any(|(rank, _)| timed_out.contains(rank))
+    {
+        return None;
+    }
+    let mut lines: Lines<'_> = behind.iter().map(|(_, (_, line))| *line).collect();
+    lines.sort_by_key(|line| (line.first.file, line.first.line));
+    Some(job.finding(Weight::Absence, &lines)?.citing(job, job.seen(&TIMEOUT).iter().take(2)))
+}
+
+/// The ranks that did not time out, where most others did.
+fn without_timeout(job: &Job<'_>) -> Option<Finding> {
+    let mut timeouts = job.standing(&TIMEOUT);
+    timeouts
+        .extend(job.standing(&STORE_TIMEOUT).into_iter().filter(|line| line.raised != Raised::No));
+    let finding = Finding::quoting(job, Weight::Absence, &timeouts)?;
+    let mut silent = job.silent_ranks(&timeouts);
+    if silent.len() > 1 {
+        // The first rank to time out closes its connections, and others report that instead.
+        silent.retain(|&rank| !job.complained(rank));
+    }
+    // A rank that the logs never show may only be missing from them.
+    let all_seen = silent.iter().all(|rank| job.roster.places.contains_key(rank));
+    let is_telling = match silent.len() {
+        0 => false,
+        1 => true,
+        several => all_seen && 2 * several <= job.roster.size as usize,
+    };
+    let ranks = BTreeSet::from_iter(silent);
+    is_telling.then(|| {
+        finding.blaming(ranks).noting("Every other rank reported a timeout or its effect.")
+    })
+}

@@ -1,0 +1,35 @@
+use super::{Finding, Job, Rule, Signs, Weight};
+
+pub static RULE: Rule = Rule {
+    id: "shm-too-small",
+    reason: "/dev/shm ran out of space. A container gets 64 MB unless it asks for more.",
+    fix: "Start the container with `--shm-size=16g` or `--ipc=host`. In Kubernetes, mount an emptyDir with \
+          `medium: Memory` on /dev/shm. Remove files that dead jobs left there.",
+    signs: &[&FULL, &NOT_CREATED],
+    judge,
+};
+
+static FULL: Signs = Signs::hint(&[
+    "Error: failed to extend /dev/shm/",
+    "posix_fallocate failed : No space left",
+    "shared memory segment {}No space left on device",
+    "/dev/shm{}No space left on device",
+    "No space left on device: '/dev/shm",
+    "unable to write to file </torch_{}No space left on device",
+    "unable to allocate shared memory(shm) for file{}No space left",
+    "insufficient shared memory (shm)",
+    "workers are out of shared memory",
+    "Not enough memory to write total of",
+]);
+
+/// Old versions give no reason. New ones may give another.
+static NOT_CREATED: Signs = Signs::hint(&["Error while creating shared memory segment"]).unless(&[
+    "Permission denied",
+    "Too many open files",
+    "No such file",
+    "Read-only",
+]);
+
+fn judge(job: &Job<'_>) -> Option<Finding> {
+    job.finding(Weight::Environment, &[job.standing(&FULL), job.standing(&NOT_CREATED)].concat())
+}
