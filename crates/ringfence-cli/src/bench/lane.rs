@@ -1,0 +1,202 @@
+//! A library, a stream and two buffers: what one collective is run and checked with.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use ringfence::raw::{Placement, Request, Work};
+use ringfence::{Communicator, Result};
+use ringfence_cuda::Stream;
+
+use super::layout::{Case, Layout};
+use super::memory::Memory;
+use super::nccl;
+use super::pattern::{PERIOD, Pattern};
+
+/// Bytes after the end of the data, which a call must leave alone.
+pub const GUARD: [u8; 64] = [0xa5; 64];
+
+#[derive(Clone)]
+pub enum Library {
+    Ringfence(Rc<Communicator>),
+    Nccl(Rc<nccl::Communicator>),
+}
+
+/// Fields drop in this order, so the library lets go of the buffers before they are freed.
+pub struct Lane {
+    pub library: Library,
+    pub stream: Option<Rc<Stream>>,
+    /// A call in place uses only the second.
+    pub buffers: [Memory; 2],
+}
+
+/// A case, laid out in a lane's buffers. It borrows them, so its addresses stay good.
+pub struct Call<'a> {
+    lane: &'a mut Lane,
+    case: Case,
+    rank: usize,
+    layout: Layout,
+    /// The buffer that holds the input.
+    source: usize,
+    requests: Vec<Request>,
+}
+
+/// What a part of a buffer must hold after a call: `tile`, repeated.
+pub struct Expectation {
+    buffer: usize,
+    bytes: Range<usize>,
+    tile: Vec<u8>,
+}
+
+impl Lane {
+    pub fn call(&mut self, case: Case, rank: usize, placement: Placement) -> Call<'_> {
+        let (layout, source) = (case.layout(rank, placement), usize::from(placement == Placement::InPlace));
+        let addresses = [source, 1].map(|buffer| self.buffers[buffer].address());
+        let requests = case.requests(rank, &layout, addresses);
+        Call { lane: self, case, rank, layout, source, requests }
+    }
+}
+
+impl Call<'_> {
+    /// Makes the call on the host, or enqueues it on the GPU.
+    #[inline(always)]
+    pub fn issue(&self) -> Result<()> {
+        let stream = self.lane.stream.as_deref().map(Stream::handle);
+        // SAFETY: the requests lie within the lane's buffers, which nothing else touches until
+        // the call has returned, or but in the order of the same stream.
+        unsafe {
+            match (&self.lane.library, stream, self.requests.as_slice()) {
+                (Library::Ringfence(group), None, [request]) => group.call(request).map(drop),
+                (Library::Ringfence(_), None, _) => wait_for(&self.start()?),
+                (Library::Ringfence(group), Some(stream), all) => group.enqueue(all, stream),
+                (Library::Nccl(group), stream, all) => group.issue(all, stream.unwrap_or(0)),
+            }
+        }
+    }
+
+    /// Waits for what [`Self::issue`] enqueued.
+    pub fn finish(&self) -> Result<()> {
+        let Some(stream) = &self.lane.stream else { return Ok(()) };
+        stream.synchronize()?;
+        match &self.lane.library {
+            Library::Ringfence(group) => group.failure().map_or(Ok(()), Err),
+            Library::Nccl(group) => group.check_health(),
+        }
+    }
+
+    /// Returns at once, unless the library can only block. The caller must wait for the work.
+    fn start(&self) -> Result<Vec<Work>> {
+        let (Library::Ringfence(group), None) = (&self.lane.library, &self.lane.stream) else {
+            return self.issue().map(|()| Vec::new());
+        };
+        // SAFETY: as in `issue`. After an error the lane closes the communicator first.
+        self.requests.iter().map(|request| unsafe { group.start(request.clone()) }).collect()
+    }
+
+    pub fn stream(&self) -> Option<&Stream> {
+        self.lane.stream.as_deref()
+    }
+
+    pub fn algorithm(&self) -> String {
+        match (&self.lane.library, &self.lane.stream) {
+            (Library::Ringfence(group), None) => group.algorithm(&self.requests[0]),
+            (Library::Ringfence(group), Some(_)) => group.cuda_algorithm(&self.requests[0]),
+            (Library::Nccl(group), _) => group.name(),
+        }
+    }
+
+    /// Zeros stay zeros under every operator, so repeated calls meet no infinity or subnormal.
+    pub fn zero(&mut self) -> Result<()> {
+        self.lane.buffers.iter_mut().try_for_each(|memory| memory.zero(self.case.bytes()))?;
+        self.finish()
+    }
+
+    /// Copies as many bytes as it takes to read this rank's input and write its output.
+    pub fn copy(&mut self) -> Result<()> {
+        let elements: usize =
+            [&self.layout.input, &self.layout.output].into_iter().flatten().map(Range::len).sum();
+        let [from, to] = &mut self.lane.buffers;
+        to.copy_from(from, elements * self.case.dtype.size() / 2)
+    }
+
+    /// Writes the input, and over the output something that is wrong in every element.
+    pub fn load(&mut self, seed: u64) -> Result<Vec<Expectation>> {
+        let Case { dtype, op, ranks, .. } = self.case;
+        let (pattern, size) = (Pattern { dtype, op, ranks, seed }, dtype.size());
+        let expect = |buffer, range: &Range<usize>, source: Option<usize>, first: usize| {
+            let mut tile = Vec::new();
+            for position in first..first + range.len().min(PERIOD) {
+                let bits = source.map_or_else(|| pattern.reduced(position), |rank| pattern.input(rank, position));
+                tile.extend_from_slice(&bits.to_le_bytes()[..size]);
+            }
+            Expectation { buffer, bytes: range.start * size..range.end * size, tile }
+        };
+        let results = self.layout.results.iter();
+        let mut expected: Vec<_> =
+            results.map(|piece| expect(1, &piece.range, piece.source, piece.position)).collect();
+        let input = self.layout.input.as_ref().map(|range| expect(self.source, range, Some(self.rank), 0));
+        let end = match (&self.layout.output, self.source) {
+            (Some(output), 0) => output.end * size,
+            _ => self.case.bytes(),
+        };
+        let guard = Expectation { buffer: 1, bytes: end..end + GUARD.len(), tile: GUARD.into() };
+
+        let buffers = &mut self.lane.buffers;
+        for Expectation { bytes, tile, .. } in &expected {
+            let spoilt: Vec<_> = tile.iter().map(|byte| byte ^ 1).collect();
+            buffers[1].fill(bytes.start, bytes.len(), &spoilt)?;
+        }
+        for Expectation { buffer, bytes, tile } in input.iter().chain([&guard]) {
+            buffers[*buffer].fill(bytes.start, bytes.len(), tile)?;
+        }
+        expected.extend(input.filter(|_| self.source == 0).into_iter().chain([guard]));
+        self.finish().map(|()| expected)
+    }
+
+    pub fn count_wrong(&self, expected: &[Expectation]) -> Result<u64> {
+        let count = |Expectation { buffer, bytes, tile }: &Expectation| {
+            let size = self.case.dtype.size();
+            self.lane.buffers[*buffer].count_wrong(bytes.start, bytes.len(), tile, size)
+        };
+        expected.iter().map(count).sum()
+    }
+}
+
+/// Makes all the calls at once, and returns how long each took from their common start.
+pub fn run_together(calls: &[Call]) -> Result<Vec<Duration>> {
+    if let [call] = calls {
+        let began = Instant::now();
+        call.issue()?;
+        call.finish()?;
+        let took = began.elapsed();
+        return Ok(vec![took]);
+    }
+    let began = Instant::now();
+    let (mut works, mut ends) = (Vec::new(), Vec::new());
+    for call in calls {
+        let (started, end) = (call.start()?, Arc::new(OnceLock::new()));
+        match started.last().zip(Some(end.clone())) {
+            Some((work, end)) => work.on_done(move || _ = end.set(began.elapsed())),
+            None if call.stream().is_none() => _ = end.set(began.elapsed()),
+            None => {}
+        }
+        works.extend(started);
+        ends.push(end);
+    }
+    wait_for(&works)?;
+    while ends.iter().any(|end| end.get().is_none()) {
+        for (call, end) in calls.iter().zip(&ends) {
+            if call.stream().map_or(Ok(false), Stream::is_idle)? {
+                end.get_or_init(|| began.elapsed());
+            }
+        }
+        std::thread::yield_now();
+    }
+    calls.iter().try_for_each(Call::finish)?;
+    Ok(ends.iter().filter_map(|end| end.get().copied()).collect())
+}
+
+fn wait_for(works: &[Work]) -> Result<()> {
+    works.iter().try_for_each(|work| work.wait(None).map(drop))
+}

@@ -1,0 +1,137 @@
+//! Where one rank's data lie in one call, and what must be there afterwards.
+
+use std::ops::Range;
+
+use ringfence::raw::{Blocks, CallKind, Placement, Premultiply, Request, Span};
+use ringfence::{DataType, Factor, ReduceOp};
+
+use super::names::{Collective, Op};
+use super::pattern;
+
+/// One row of the table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Case {
+    pub collective: Collective,
+    pub ranks: usize,
+    pub dtype: DataType,
+    pub op: Option<Op>,
+    pub root: Option<usize>,
+    /// Elements in each block, as in NCCL's calls. In all-to-all-v, their mean.
+    pub count: usize,
+}
+
+/// Ranges count elements from the start of a buffer. In place, both are in the same buffer.
+pub struct Layout {
+    pub input: Option<Range<usize>>,
+    pub output: Option<Range<usize>>,
+    pub results: Vec<Piece>,
+}
+
+/// A part of the output.
+pub struct Piece {
+    pub range: Range<usize>,
+    /// The rank whose input it copies, or `None` for the reduction of all.
+    pub source: Option<usize>,
+    /// Where in that input it starts.
+    pub position: usize,
+}
+
+impl Case {
+    /// The size of the longer buffer.
+    pub fn bytes(&self) -> usize {
+        self.total() * self.dtype.size()
+    }
+
+    fn total(&self) -> usize {
+        self.count * self.collective.blocks(self.ranks)
+    }
+
+    pub fn layout(&self, rank: usize, placement: Placement) -> Layout {
+        let Self { ranks, count, root, .. } = *self;
+        let block = |of: usize| of * count..(of + 1) * count;
+        let whole = 0..self.total();
+        let share = block(if placement == Placement::InPlace { rank } else { 0 });
+        let (input, output) = match self.collective {
+            Collective::AllGather | Collective::Gather => (share, whole),
+            Collective::ReduceScatter | Collective::Scatter => (whole, share),
+            _ => (whole.clone(), whole),
+        };
+        let all = |source, position| vec![Piece { range: output.clone(), source, position }];
+        let each = |part: &dyn Fn(usize) -> (Range<usize>, usize)| -> Vec<Piece> {
+            let piece = |peer, (range, position)| Piece { range, source: Some(peer), position };
+            (0..ranks).map(|peer| piece(peer, part(peer))).collect()
+        };
+        let mut results = match self.collective {
+            Collective::AllReduce | Collective::Reduce => all(None, 0),
+            Collective::ReduceScatter => all(None, rank * count),
+            Collective::Broadcast => all(root, 0),
+            Collective::Scatter => all(root, rank * count),
+            Collective::Sendrecv => all(Some((rank + ranks - 1) % ranks), 0),
+            Collective::AllGather | Collective::Gather => each(&|peer| (block(peer), 0)),
+            Collective::AllToAll => each(&|peer| (block(peer), rank * count)),
+            Collective::AllToAllv => {
+                each(&|peer| (self.uneven_block(peer, rank), self.uneven_block(peer, rank).start))
+            }
+            Collective::Barrier => Vec::new(),
+        };
+        let roles = self.request(Blocks::None, Blocks::None, rank);
+        results.retain(|_| roles.has_output(rank));
+        Layout {
+            input: roles.has_input(rank).then_some(input),
+            output: roles.has_output(rank).then_some(output),
+            results,
+        }
+    }
+
+    /// Where the block from `sender` to `receiver` lies in both their buffers. Lengths grow with
+    /// the distance between the ranks, so all ranks send and receive the same total.
+    fn uneven_block(&self, sender: usize, receiver: usize) -> Range<usize> {
+        let distance = (receiver + self.ranks - sender) % self.ranks;
+        let start = |k: usize| self.count * k * (k + 1) / (self.ranks + 1);
+        start(distance)..start(distance + 1)
+    }
+
+    /// One call, or a send and a receive, on the buffers at these addresses.
+    pub fn requests(&self, rank: usize, layout: &Layout, [from, to]: [usize; 2]) -> Vec<Request> {
+        let span = |base: usize, range: Range<usize>| Span {
+            address: base + range.start * self.dtype.size(),
+            count: range.len(),
+        };
+        let whole = |base, range: &Option<Range<usize>>| {
+            range.clone().map_or(Blocks::None, |range| Blocks::Whole(span(base, range)))
+        };
+        let (input, output) = (whole(from, &layout.input), whole(to, &layout.output));
+        let peers = || 0..self.ranks;
+        match self.collective {
+            Collective::AllToAllv => {
+                let input = peers().map(|peer| span(from, self.uneven_block(rank, peer)));
+                let output = peers().map(|peer| span(to, self.uneven_block(peer, rank)));
+                let (input, output) = (input.collect(), output.collect());
+                vec![self.request(Blocks::Listed(input), Blocks::Listed(output), rank)]
+            }
+            Collective::Sendrecv => {
+                let mut send = Request::new(CallKind::Send, self.dtype, input, Blocks::None);
+                let mut receive = Request::new(CallKind::Receive, self.dtype, Blocks::None, output);
+                send.peer = Some((rank + 1) % self.ranks);
+                receive.peer = layout.results[0].source;
+                vec![send, receive]
+            }
+            // A rank with one buffer names it twice in place, as NCCL's callers do.
+            Collective::Broadcast if from == to => vec![self.request(output.clone(), output, rank)],
+            Collective::Reduce if from == to => vec![self.request(input.clone(), input, rank)],
+            _ => vec![self.request(input, output, rank)],
+        }
+    }
+
+    fn request(&self, input: Blocks, output: Blocks, rank: usize) -> Request {
+        let mut request = Request::new(self.collective.kind(), self.dtype, input, output);
+        request.peer = self.root;
+        (request.op, request.premultiply) = match self.op.unwrap_or(Op::SUM) {
+            Op::Plain(op) => (op, None),
+            Op::PremultipliedSum => {
+                (ReduceOp::Sum, Some(Premultiply::Value(Factor::Integer(pattern::factor(rank)))))
+            }
+        };
+        request
+    }
+}
