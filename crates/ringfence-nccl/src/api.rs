@@ -1,0 +1,7 @@
+//! The exported functions.
+
+mod calls;
+mod lifetime;
+mod memory;
+mod queries;
+mod unsupported;

@@ -1,0 +1,134 @@
+//! Collectives, messages, groups and operators.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use ringfence::raw::{CallKind, Premultiply};
+
+use crate::abi::{self, CallConfig, CudaHandle, Out};
+use crate::call::{Arguments, submit};
+use crate::comm::Handle;
+use crate::error::{Code, Failure, export, export_code};
+use crate::group;
+
+/// The arguments of a call, with those that it lacks at their defaults.
+macro_rules! arguments {
+    ($kind:ident, $($name:ident $(: $value:expr)?),*) => {
+        &Arguments { kind: CallKind::$kind, $($name $(: $value)?,)* ..UNUSED }
+    };
+}
+
+const UNUSED: Arguments = Arguments {
+    kind: CallKind::Barrier,
+    send: ptr::null(),
+    receive: ptr::null(),
+    count: 0,
+    datatype: 0,
+    op: 0,
+    peer: 0,
+    stream: 0,
+    config: ptr::null(),
+};
+
+/// Exports a collective and its twin that takes a config. They differ in which of `op` and the
+/// root, `peer`, they take.
+macro_rules! collective {
+    ($kind:ident: $plain:ident, $configured:ident ($($extra:ident),*)) => {
+        collective!(@one $kind $plain ($($extra)*) ());
+        collective!(@one $kind $configured ($($extra)*) (config));
+    };
+    (@one $kind:ident $name:ident ($($extra:ident)*) ($($config:ident)?)) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            send: *const c_void,
+            receive: *const c_void,
+            count: usize,
+            datatype: c_int,
+            $($extra: c_int,)*
+            comm: Handle,
+            stream: CudaHandle,
+            $($config: *const CallConfig,)?
+        ) -> Code {
+            let arguments =
+                arguments!($kind, send, receive, count, datatype, stream $(, $extra)* $(, $config)?);
+            // SAFETY: the C caller vouches for its pointers.
+            unsafe { submit(comm, arguments) }
+        }
+    };
+}
+
+collective!(AllReduce: ncclAllReduce, ncclAllReduceConfig (op));
+collective!(ReduceScatter: ncclReduceScatter, ncclReduceScatterConfig (op));
+collective!(Reduce: ncclReduce, ncclReduceConfig (op, peer));
+collective!(AllGather: ncclAllGather, ncclAllGatherConfig ());
+collective!(AllToAll: ncclAlltoAll, ncclAlltoAllConfig ());
+collective!(Broadcast: ncclBroadcast, ncclBroadcastConfig (peer));
+collective!(Gather: ncclGather, ncclGatherConfig (peer));
+collective!(Scatter: ncclScatter, ncclScatterConfig (peer));
+
+/// Exports a call with one buffer, which it uses on the sides named.
+macro_rules! with_one_buffer {
+    ($kind:ident: $name:ident ($($side:ident),*)) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            buffer: *const c_void,
+            count: usize,
+            datatype: c_int,
+            peer: c_int,
+            comm: Handle,
+            stream: CudaHandle,
+        ) -> Code {
+            let arguments = arguments!($kind, $($side: buffer,)* count, datatype, peer, stream);
+            // SAFETY: the C caller vouches for its pointers.
+            unsafe { submit(comm, arguments) }
+        }
+    };
+}
+
+with_one_buffer!(Broadcast: ncclBcast (send, receive));
+with_one_buffer!(Send: ncclSend (send));
+with_one_buffer!(Receive: ncclRecv (receive));
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupStart() -> Code {
+    group::start();
+    Code::Success
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupEnd() -> Code {
+    export_code(group::end)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclRedOpCreatePreMulSum(
+    op: Out<c_int>,
+    scalar: *const u8,
+    datatype: c_int,
+    residence: c_int,
+    comm: Handle,
+) -> Code {
+    const READ_WHEN_RUN: c_int = 0;
+    const READ_NOW: c_int = 1;
+    export(|| {
+        let (comm, dtype) = (comm.find()?, abi::data_type(datatype)?);
+        let factor = match residence {
+            _ if scalar.is_null() => return Err(Failure::null("scalar")),
+            READ_WHEN_RUN => Premultiply::At(scalar.expose_provenance()),
+            READ_NOW => {
+                // SAFETY: the C caller passes one element.
+                let element = unsafe { std::slice::from_raw_parts(scalar, dtype.size()) };
+                Premultiply::Value(abi::factor(dtype, element))
+            }
+            _ => {
+                return Err(Failure::argument(format!("residence {residence} is no ncclScalarResidence_t")));
+            }
+        };
+        op.set("op", comm.add_factor(dtype, factor))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Code {
+    export(|| comm.find()?.remove_factor(op))
+}

@@ -1,0 +1,181 @@
+//! Making and ending communicators.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use ringfence::{Communicator, UniqueId};
+
+use crate::abi::{self, Config, Out};
+use crate::comm::{Comm, Handle};
+use crate::error::{Code, Failure, Result, export, export_code};
+use crate::group::{self, Creation};
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetUniqueId(id: Out<abi::UniqueId>) -> Code {
+    export(|| id.set("uniqueId", abi::UniqueId(UniqueId::new()?.to_bytes())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRank(comm: Out<Handle>, ranks: c_int, id: abi::UniqueId, rank: c_int) -> Code {
+    // SAFETY: there is no config.
+    export_code(|| unsafe { init(&comm, ranks, &id, rank, ptr::null()) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommInitRankConfig(
+    comm: Out<Handle>,
+    ranks: c_int,
+    id: abi::UniqueId,
+    rank: c_int,
+    config: *const Config,
+) -> Code {
+    // SAFETY: the C caller vouches for the config.
+    export_code(|| unsafe { init(&comm, ranks, &id, rank, config) })
+}
+
+/// Every rank has the same list of ids, and one is enough.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommInitRankScalable(
+    comm: Out<Handle>,
+    ranks: c_int,
+    rank: c_int,
+    id_count: c_int,
+    ids: *const abi::UniqueId,
+    config: *const Config,
+) -> Code {
+    // SAFETY: the C caller vouches for the list and the config.
+    export_code(|| unsafe {
+        let id = abi::list("commIds", ids, id_count)?.first();
+        init(&comm, ranks, id.ok_or_else(|| Failure::argument("commIds is empty"))?, rank, config)
+    })
+}
+
+unsafe fn init(out: &Out<Handle>, ranks: c_int, id: &abi::UniqueId, rank: c_int, config: *const Config) -> Result<Code> {
+    out.set("comm", Handle::NULL)?;
+    if !(0..ranks).contains(&rank) {
+        return Err(Failure::argument(format!("rank {rank} is out of range for {ranks} ranks")));
+    }
+    let id = UniqueId::from_bytes(&id.0)?;
+    // SAFETY: passed on from the C caller.
+    let blocking = unsafe { abi::blocking(config)? }.unwrap_or(true);
+    let (handle, creation) = joining(id, rank as usize, ranks as usize, blocking, ringfence_cuda::current_device());
+    // Set first, so that another thread can abort an init that is stuck.
+    out.set("comm", handle)?;
+    group::add_creations([creation])
+}
+
+/// On a machine without a GPU, the ranks are for host memory.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommInitAll(comms: Out<Handle>, count: c_int, devices: *const c_int) -> Code {
+    export_code(|| {
+        let ranks = abi::index("ndev", count)?;
+        // SAFETY: the C caller vouches for the list.
+        let listed = unsafe { abi::list("devlist", devices, if devices.is_null() { 0 } else { count })? };
+        let gpus = ringfence_cuda::device_count().unwrap_or(0);
+        let device_of = |rank| match listed.get(rank).map_or(Ok(rank), |&d| abi::index("device", d))? {
+            _ if gpus == 0 => Ok(None),
+            device if device < gpus => Ok(Some(device)),
+            device => Err(Failure::argument(format!("there is no GPU {device}: this process sees {gpus}"))),
+        };
+        let devices: Vec<_> = (0..ranks).map(device_of).collect::<Result<_>>()?;
+        (0..ranks).try_for_each(|rank| comms.set_nth("comm", rank, Handle::NULL))?;
+        let (id, mut creations) = (UniqueId::new()?, Vec::new());
+        for (rank, device) in devices.into_iter().enumerate() {
+            let (handle, creation) = joining(id, rank, ranks, true, device);
+            comms.set_nth("comm", rank, handle)?;
+            creations.push(creation);
+        }
+        group::add_creations(creations)
+    })
+}
+
+fn joining(id: UniqueId, rank: usize, ranks: usize, blocking: bool, device: Option<usize>) -> (Handle, Creation) {
+    let comm = Comm::register(blocking, device);
+    let (handle, child) = (comm.handle, Some(comm.clone()));
+    let make = Box::new(move || comm.join(&id, rank, ranks).map(Some));
+    (handle, Creation { parent: None, child, make })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: *const Config) -> Code {
+    const NO_COLOR: c_int = -1;
+    // Other negative colours are colours, as in NCCL.
+    let color = (color != NO_COLOR).then_some(u64::from(color as u32));
+    let split = move |parent: &Communicator| parent.split(color, key.into());
+    // SAFETY: the C caller vouches for the config.
+    export_code(|| unsafe { derive(comm, color.is_some(), &out, config, split) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommShrink(
+    comm: Handle,
+    excluded: *const c_int,
+    excluded_count: c_int,
+    out: Out<Handle>,
+    config: *const Config,
+    flags: c_int,
+) -> Code {
+    const ABORT_FIRST: c_int = 1;
+    // SAFETY: the C caller vouches for the list and the config.
+    export_code(|| unsafe {
+        let excluded = abi::list("excludeRanksList", excluded, excluded_count)?.iter();
+        let excluded: Vec<_> = excluded.map(|&rank| abi::index("excluded rank", rank)).collect::<Result<_>>()?;
+        if flags & ABORT_FIRST != 0 {
+            comm.find()?.interrupt("ncclCommShrink was called with NCCL_SHRINK_ABORT");
+        }
+        derive(comm, true, &out, config, move |parent| parent.shrink(&excluded).map(Some))
+    })
+}
+
+unsafe fn derive(
+    parent: Handle,
+    is_member: bool,
+    out: &Out<Handle>,
+    config: *const Config,
+    make: impl FnOnce(&Communicator) -> ringfence::Result<Option<Communicator>> + Send + 'static,
+) -> Result<Code> {
+    let parent = parent.find()?;
+    // SAFETY: passed on from the C caller.
+    let blocking = out.set("newcomm", Handle::NULL).and_then(|()| unsafe { abi::blocking(config) });
+    let blocking = blocking.or_else(|failure| Err(parent.joined()?.reject(&failure)))?;
+    let child = is_member.then(|| Comm::register(blocking.unwrap_or(parent.blocking), parent.device));
+    out.set("newcomm", child.as_ref().map_or(Handle::NULL, |child| child.handle))?;
+
+    let (from, to) = (parent.clone(), child.clone());
+    let make = Box::new(move || {
+        let from = from.joined()?;
+        let made = make(&from.group).map_err(|error| from.failure(&error))?;
+        Ok(to.zip(made).map(|(to, group)| to.set_up(group, from.on_gpu)).transpose()?)
+    });
+    group::add_creations([Creation { parent: Some(parent), child, make }])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommFinalize(comm: Handle) -> Code {
+    export_code(|| group::add_closing(comm.find()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(comm: Handle) -> Code {
+    if comm == Handle::NULL {
+        return Code::Success;
+    }
+    export_code(|| {
+        let comm = comm.find()?;
+        comm.retire();
+        group::add_closing(comm)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(comm: Handle) -> Code {
+    if comm == Handle::NULL {
+        return Code::Success;
+    }
+    export_code(|| {
+        let comm = comm.find()?;
+        comm.retire();
+        comm.interrupt("ncclCommAbort was called");
+        group::add_closing(comm)
+    })
+}
