@@ -37,9 +37,12 @@ use crate::outcome::{Outcome, Status, Stop};
 const SEAT: &str = "_RINGFENCE_BENCH_SEAT";
 
 pub fn main(args: Args) -> Outcome {
+    ringfence::raw::log_warnings();
     let schedule = match args.schedule.as_deref().map(|path| (path, Schedule::load(path))) {
         None => None,
-        Some((_, Err(error))) if error.is_unreadable() => return Err(Stop::usage(sentence(&error))),
+        Some((_, Err(error))) if error.is_unreadable() => {
+            return Err(Stop::usage(sentence(&error)));
+        }
         Some((_, Err(defect))) => {
             writeln!(io::stderr(), "{}", defect.to_string().trim_end())?;
             return Ok(Status::Failure);
@@ -58,7 +61,8 @@ pub fn main(args: Args) -> Outcome {
         }
         let sweep = sweep(ranks)?;
         let joined = Communicator::join(&id, rank, ranks, Options::new());
-        let ran = joined.map_err(Halt::from).and_then(|all| Session::run(&args, &sweep, &all, plot));
+        let ran =
+            joined.map_err(Halt::from).and_then(|all| Session::run(&args, &sweep, &all, plot));
         return match ran {
             Err(Halt::Library(error)) if !first_to_speak(&error) => Ok(Status::Failure),
             ran => Ok(ran?),
@@ -138,3 +142,21 @@ fn first_to_speak(error: &Error) -> bool {
 fn sentence(report: &impl ToString) -> String {
     report.to_string().trim_start_matches("error: ").trim_end().to_owned()
 }
+
+// INTERIM: until the GPU executor lands, whose inherent methods take precedence.
+#[allow(dead_code)]
+trait Interim {
+    unsafe fn enqueue(&self, _: &[ringfence::raw::Request], _: usize) -> ringfence::Result<()> {
+        self.init_cuda(0)
+    }
+    fn cuda_algorithm(&self, _: &ringfence::raw::Request) -> String {
+        String::new()
+    }
+    fn cuda_is_busy(&self) -> bool {
+        false
+    }
+    fn init_cuda(&self, _: usize) -> ringfence::Result<()> {
+        Err(ringfence::Error::new(ringfence::ErrorKind::Device, [], "no GPU executor yet"))
+    }
+}
+impl Interim for ringfence::Communicator {}

@@ -16,8 +16,17 @@ use serde_json::{Value, json};
 const RINGFENCE: &str = env!("CARGO_BIN_EXE_ringfence");
 const RING: &str = "../../examples/schedules/ring_all_reduce_4.xml";
 const COLLECTIVES: [&str; 11] = [
-    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "all_to_allv", "broadcast", "reduce",
-    "gather", "scatter", "sendrecv", "barrier",
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "all_to_allv",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "sendrecv",
+    "barrier",
 ];
 
 /// With one timed call, as no test looks at speed.
@@ -30,7 +39,8 @@ fn bench(flags: &str) -> Command {
 /// The rows of a run, which must all be right.
 #[track_caller]
 fn rows(command: &mut Command) -> Vec<Value> {
-    let report: Value = serde_json::from_str(&stdout_of(command.args(["--format", "json"]))).unwrap();
+    let report: Value =
+        serde_json::from_str(&stdout_of(command.args(["--format", "json"]))).unwrap();
     let rows = report["results"].as_array().unwrap().clone();
     assert!(!rows.is_empty() && rows.iter().all(|row| row["wrong"] == 0), "{command:?}: {report}");
     rows
@@ -50,7 +60,8 @@ fn failure(command: &mut Command) -> (i32, String) {
 fn every_collective_is_right_at_awkward_counts_and_every_root() {
     for collective in COLLECTIVES {
         for flags in ["--ranks 1", "--ranks 3", "--buffers shared"] {
-            let rows = rows(&mut bench(&format!("{collective} {flags} --counts 0,1,7,20011 -r all")));
+            let rows =
+                rows(&mut bench(&format!("{collective} {flags} --counts 0,1,7,20011 -r all")));
             let in_place = !["all_to_allv", "sendrecv", "barrier"].contains(&collective);
             assert!(rows[0]["out_of_place_us"].is_f64());
             assert_eq!(rows[0]["in_place_us"].is_f64(), in_place, "{collective}");
@@ -68,10 +79,14 @@ fn every_type_and_operator_is_exact_even_in_a_ring_that_rounds_at_each_hop() {
 
 #[test]
 fn the_json_has_the_documented_fields_and_nccl_tests_bandwidths() {
-    let text = stdout_of(&mut bench("all_gather --ranks 4 -b 1K -e 16K -f 4 -d half --format json"));
+    let text =
+        stdout_of(&mut bench("all_gather --ranks 4 -b 1K -e 16K -f 4 -d half --format json"));
     let report: Value = serde_json::from_str(&text).unwrap();
     let rows = report["results"].as_array().unwrap();
-    assert_eq!(json!([report["collective"], report["ranks"], report["device"]]), json!(["all_gather", 4, "cpu"]));
+    assert_eq!(
+        json!([report["collective"], report["ranks"], report["device"]]),
+        json!(["all_gather", 4, "cpu"])
+    );
     assert_eq!(column(rows, "bytes"), json!([1024, 4096, 16384]));
     assert_eq!(column(rows, "count"), json!([128, 512, 2048]));
     assert_eq!(json!([rows[0]["dtype"], rows[0]["op"]]), json!(["half", "none"]));
@@ -85,8 +100,11 @@ fn the_json_has_the_documented_fields_and_nccl_tests_bandwidths() {
 fn the_table_has_nccl_tests_columns_and_takes_its_flags() {
     let flags = "reduce -t 1 -g 1 --minbytes 8 --maxbytes 24 --stepbytes 8 --datatype int32 --op max --root 1";
     let text = stdout_of(&mut bench(flags));
-    let table: Vec<Vec<_>> =
-        text.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect();
+    let table: Vec<Vec<_>> = text
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.split_whitespace().collect())
+        .collect();
     assert_eq!(table.iter().map(Vec::len).collect::<Vec<_>>(), [13; 3]);
     assert_eq!(table[2][..5], ["24", "6", "int32", "max", "1"]);
     assert_eq!((table[2][8], table[2][12]), ("0", "0"));
@@ -110,7 +128,8 @@ fn a_schedules_name_stays_text_in_the_table_and_the_csv() {
 #[test]
 fn it_joins_a_launchers_job() {
     let flags = ["bench", "all_reduce", "-e", "64", "--percentiles", "--format", "json"];
-    let text = stdout_of(Command::new(RINGFENCE).args(["run", "--ranks", "3", RINGFENCE]).args(flags));
+    let text =
+        stdout_of(Command::new(RINGFENCE).args(["run", "--ranks", "3", RINGFENCE]).args(flags));
     let report: Value = serde_json::from_str(text.strip_prefix("[rank 0] ").unwrap()).unwrap();
     let percentiles = &report["results"][0]["percentiles"];
     assert_eq!(report["ranks"], 3);
@@ -121,7 +140,9 @@ fn it_joins_a_launchers_job() {
 fn two_collectives_run_at_once_on_one_group_or_two() {
     let param = "all_to_allv --ranks 16 -b 256K -e 1M -f 4 --pair 1 --collective-pair all_to_allv \
                  --collective-pair-size 8K --overlap-pair-pgs 1";
-    for (flags, bytes) in [(param, 8192), ("all_reduce -b 64 -e 64 --pair --collective-pair sendrecv", 64)] {
+    for (flags, bytes) in
+        [(param, 8192), ("all_reduce -b 64 -e 64 --pair --collective-pair sendrecv", 64)]
+    {
         for row in rows(&mut bench(flags)) {
             assert_eq!(json!([row["pair"]["bytes"], row["pair"]["wrong"]]), json!([bytes, 0]));
             assert!(row["pair"]["out_of_place_us"].as_f64().unwrap() > 0.0);
@@ -134,7 +155,8 @@ fn a_plot_shows_this_run_another_and_the_limit() {
     let folder = tempfile::tempdir().unwrap();
     let other = stdout_of(&mut bench("all_reduce -e 1K --format json"));
     fs::write(folder.path().join("a<b>.json"), format!("\u{feff}{other}")).unwrap();
-    let rows = rows(bench("all_reduce -b 0 -e 1K --plot out.svg --beside a<b>.json").current_dir(&folder));
+    let rows =
+        rows(bench("all_reduce -b 0 -e 1K --plot out.svg --beside a<b>.json").current_dir(&folder));
     assert!(rows.iter().all(|row| row["copy_us"].is_f64()));
     let svg = fs::read_to_string(folder.path().join("out.svg")).unwrap();
     for text in ["ringfence", "a&lt;b&gt;", "limit", "latency", "bandwidth"] {
@@ -168,7 +190,11 @@ fn one_wrong_element_an_overrun_and_a_spoilt_input_are_each_counted() {
 #[test]
 fn bad_input_gets_one_sentence() {
     for (flags, status, words) in [
-        (&*format!("all_reduce --ranks 2 --schedule {RING}"), 2, "is for 4 ranks, but this job has 2"),
+        (
+            &*format!("all_reduce --ranks 2 --schedule {RING}"),
+            2,
+            "is for 4 ranks, but this job has 2",
+        ),
         (&format!("all_gather --schedule {RING}"), 2, "is for all_reduce, not all_gather"),
         ("all_reduce --schedule absent.xml", 2, "absent.xml"),
         ("all_reduce --library absent.so", 2, "absent.so"),
@@ -184,10 +210,16 @@ fn bad_input_gets_one_sentence() {
         ("all_reduce --plot a.svg --beside Cargo.toml", 2, "as the JSON of a run"),
     ] {
         let (found, stderr) = failure(bench(flags).env("CUDA_VISIBLE_DEVICES", ""));
-        assert!(found == status && stderr.lines().count() == 1 && stderr.contains(words), "{flags}: {stderr}");
+        assert!(
+            found == status && stderr.lines().count() == 1 && stderr.contains(words),
+            "{flags}: {stderr}"
+        );
     }
     let (status, stderr) = failure(bench("all_reduce --ranks 4").env("RINGFENCE_TIMEOUT", "soon"));
-    assert!(status == 1 && stderr.lines().count() == 1 && stderr.contains("RINGFENCE_TIMEOUT"), "{stderr}");
+    assert!(
+        status == 1 && stderr.lines().count() == 1 && stderr.contains("RINGFENCE_TIMEOUT"),
+        "{stderr}"
+    );
 }
 
 #[test]
@@ -205,14 +237,21 @@ fn a_killed_rank_is_named_and_a_killed_launcher_leaves_no_rank() {
         command.args(["bench", "barrier", "--ranks", "3", "-n", "4000000000"]);
         let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         BufReader::new(launcher.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-        let ranks = fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id())).unwrap();
-        let pid = victim.map_or(launcher.id() as i32, |rank| ranks.split(' ').nth(rank).unwrap().parse().unwrap());
+        let ranks =
+            fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id())).unwrap();
+        let pid = victim.map_or(launcher.id() as i32, |rank| {
+            ranks.split(' ').nth(rank).unwrap().parse().unwrap()
+        });
         kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
         // The pipes close only when every rank has ended.
         let output = launcher.wait_with_output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), victim.map(|_| 1));
-        assert_eq!(stderr.contains(&format!("rank 1 (pid {pid}) was killed")), victim.is_some(), "{stderr}");
+        assert_eq!(
+            stderr.contains(&format!("rank 1 (pid {pid}) was killed")),
+            victim.is_some(),
+            "{stderr}"
+        );
     }
 }
 
@@ -223,14 +262,17 @@ fn every_good_schedule_of_the_corpus_runs_at_counts_that_do_and_do_not_divide() 
         return writeln!(std::io::stderr(), "SKIPPED: the outside corpus is absent").unwrap();
     };
     let entries = manifest.lines().map(|line| line.split('\t').collect::<Vec<_>>());
-    let good: Vec<_> = entries.filter(|e| e[3] == "ok" && e[2].parse::<u32>().unwrap() <= 16).collect();
+    let good: Vec<_> =
+        entries.filter(|e| e[3] == "ok" && e[2].parse::<u32>().unwrap() <= 16).collect();
     assert!(good.len() > 50);
     for entry in good {
         let file = corpus.join(entry[0]);
         let schedule = ringfence_plan::Schedule::load(&file).unwrap();
-        let chunks = [Placement::InPlace, Placement::OutOfPlace].iter().find_map(|&p| schedule.plan(p));
+        let chunks =
+            [Placement::InPlace, Placement::OutOfPlace].iter().find_map(|&p| schedule.plan(p));
         let chunks = chunks.unwrap().plan().chunks;
-        let flags = format!("{} --counts 1,{},{} --schedule", entry[1], 2 * chunks, 2 * chunks + 37);
+        let flags =
+            format!("{} --counts 1,{},{} --schedule", entry[1], 2 * chunks, 2 * chunks + 37);
         for row in rows(bench(&flags).arg(&file)) {
             assert_eq!(row["algorithm"], schedule.name(), "{file:?}");
         }

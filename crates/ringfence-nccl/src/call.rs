@@ -112,7 +112,8 @@ impl Call {
 /// Whether a null stream is CUDA's default stream, rather than the sign of host memory.
 fn is_for_gpu(request: &Request, joined: &Joined) -> bool {
     let rank = joined.group.rank();
-    let sides = [(request.has_input(rank), &request.input), (request.has_output(rank), &request.output)];
+    let sides =
+        [(request.has_input(rank), &request.input), (request.has_output(rank), &request.output)];
     let spans = sides.iter().filter(|(used, _)| *used).map(|(_, blocks)| blocks.first());
     let mut addresses = spans.filter(|span| span.count > 0).map(|span| span.address).peekable();
     // An empty call says nothing, but must go the same way on every rank.
@@ -120,7 +121,9 @@ fn is_for_gpu(request: &Request, joined: &Joined) -> bool {
         return joined.on_gpu;
     }
     // Device memory that was freed is nobody's. The GPU path refuses it; the host's would crash.
-    addresses.any(|address| ringfence_cuda::is_device_pointer(address) || joined.on_gpu && is_unmapped(address))
+    addresses.any(|address| {
+        ringfence_cuda::is_device_pointer(address) || joined.on_gpu && is_unmapped(address)
+    })
 }
 
 fn is_unmapped(address: usize) -> bool {
@@ -131,3 +134,4 @@ fn is_unmapped(address: usize) -> bool {
     let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
     read < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }
+use crate::Interim as _; // INTERIM

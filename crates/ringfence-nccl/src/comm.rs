@@ -26,6 +26,16 @@ thread_local! {
     /// The communicators that this thread has called, so that a warm call takes no lock.
     static RECENT: RefCell<[Option<Arc<Comm>>; RECENT_SLOTS]> =
         const { RefCell::new([const { None }; RECENT_SLOTS]) };
+    /// On a thread that is making a communicator: that one, and its parent.
+    pub static CREATING: RefCell<Vec<Arc<Comm>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Asked by any thread that is blocked in ringfence.
+fn creation_was_aborted() -> bool {
+    let any_retired = |comms: &RefCell<Vec<Arc<Comm>>>| {
+        comms.borrow().iter().any(|comm| comm.retired.load(Relaxed))
+    };
+    CREATING.try_with(any_retired).unwrap_or(false)
 }
 
 pub struct Comm {
@@ -38,7 +48,7 @@ pub struct Comm {
     /// A thread is in a call on host memory.
     pub in_host_call: AtomicBool,
     joined: OnceLock<Result<Joined>>,
-    retired: Arc<AtomicBool>,
+    retired: AtomicBool,
     /// By code, after the built-in operators.
     factors: Mutex<Vec<Option<(DataType, Premultiply)>>>,
 }
@@ -67,7 +77,8 @@ impl Handle {
         let recent = RECENT.try_with(|recent| {
             let mut recent = recent.try_borrow_mut().ok()?;
             let slot = &mut recent[self.slot()];
-            if !slot.as_ref().is_some_and(|comm| comm.handle == self && !comm.retired.load(Relaxed)) {
+            if !slot.as_ref().is_some_and(|comm| comm.handle == self && !comm.retired.load(Relaxed))
+            {
                 *slot = self.find().ok();
             }
             slot.as_ref().map(&body)
@@ -92,7 +103,7 @@ impl Comm {
             deriving: AtomicUsize::new(0),
             in_host_call: AtomicBool::new(false),
             joined: OnceLock::new(),
-            retired: Arc::default(),
+            retired: AtomicBool::new(false),
             factors: Mutex::default(),
         });
         lock(&LIVE).insert(comm.handle, comm.clone());
@@ -101,19 +112,15 @@ impl Comm {
 
     /// Meets the other ranks. Aborting the communicator ends the wait.
     pub fn join(&self, id: &UniqueId, rank: usize, ranks: usize) -> Result<Joined> {
-        let (retired, joining) = (self.retired.clone(), Arc::new(AtomicBool::new(true)));
-        let still_joining = joining.clone();
-        let given_up = move || still_joining.load(Relaxed) && retired.load(Relaxed);
         let meet = || {
-            let options = Options::new().default_timeout(None).interrupt(given_up);
+            let options = Options::new().default_timeout(None).interrupt(creation_was_aborted);
             let group = Communicator::join(id, rank, ranks, options)?;
             let mut all_have_gpus = [u8::from(self.device.is_some())];
             group.all_reduce(&mut all_have_gpus, ReduceOp::Min)?;
             self.set_up(group, all_have_gpus == [1])
         };
-        let joined = meet().map_err(|error| Failure::on_rank(&error, Some(rank)));
-        joining.store(false, Relaxed);
-        joined
+        ringfence::raw::log_warnings();
+        meet().map_err(|error| Failure::on_rank(&error, Some(rank)))
     }
 
     /// Sets up the GPUs now, while every rank is here, so that no later call has to wait for that.
@@ -154,7 +161,8 @@ impl Comm {
     pub fn retire(&self) {
         self.retired.swap(true, SeqCst);
         let _last_use = lock(&LIVE).remove(&self.handle);
-        let _ = RECENT.try_with(|recent| recent.try_borrow_mut().map(|mut r| r[self.handle.slot()].take()));
+        let _ = RECENT
+            .try_with(|recent| recent.try_borrow_mut().map(|mut r| r[self.handle.slot()].take()));
     }
 
     /// Fails whatever is in flight, on every rank.
@@ -163,7 +171,9 @@ impl Comm {
     /// peace. Any that do still need this rank find out when it closes.
     pub fn interrupt(&self, reason: &str) {
         if let Some(Ok(Joined { group, .. })) = self.joined.get()
-            && (self.in_host_call.load(Relaxed) || self.deriving.load(SeqCst) > 0 || group.cuda_is_busy())
+            && (self.in_host_call.load(Relaxed)
+                || self.deriving.load(SeqCst) > 0
+                || group.cuda_is_busy())
         {
             group.abort(reason);
         }
@@ -223,3 +233,4 @@ impl Joined {
         self.failure(&self.group.reject(failure.message()))
     }
 }
+use crate::Interim as _; // INTERIM

@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use crate::call::Call;
-use crate::comm::{Comm, Handle, Joined};
+use crate::comm::{CREATING, Comm, Handle, Joined};
 use crate::error::{Code, Failure, Result, contain};
 
 thread_local! {
@@ -46,7 +46,9 @@ pub fn start() {
 
 pub fn end() -> Result<Code> {
     let depth = DEPTH.get().checked_sub(1);
-    DEPTH.set(depth.ok_or_else(|| Failure::new(Code::InvalidUsage, "no group is open on this thread"))?);
+    DEPTH.set(
+        depth.ok_or_else(|| Failure::new(Code::InvalidUsage, "no group is open on this thread"))?,
+    );
     if is_open() {
         return Ok(Code::Success);
     }
@@ -63,7 +65,11 @@ pub fn discard(why: &Failure) {
     DEPTH.set(DEPTH.get().saturating_sub(1));
     if !is_open() {
         let pending = PENDING.with(|pending| pending.take());
-        pending.creations.iter().flat_map(|c| &c.child).for_each(|child| child.settle(Err(why.clone())));
+        pending
+            .creations
+            .iter()
+            .flat_map(|c| &c.child)
+            .for_each(|child| child.settle(Err(why.clone())));
         pending.closing.iter().for_each(|comm| comm.close());
     }
 }
@@ -88,11 +94,15 @@ pub fn add_call(handle: Handle, prepare: impl Fn(&Comm) -> Result<Call>) -> Resu
         let pending = &mut *pending.borrow_mut();
         let added = handle.with(|comm| {
             if pending.creations.iter().flat_map(|c| &c.child).any(|child| child.handle == handle) {
-                return Err(Failure::new(Code::InvalidUsage, "comm is not ready until its group ends"));
+                return Err(Failure::new(
+                    Code::InvalidUsage,
+                    "comm is not ready until its group ends",
+                ));
             }
             Ok((comm.clone(), prepare(comm)?))
         });
-        let (comm, call) = added.inspect_err(|failure| _ = pending.refused.get_or_insert(failure.clone()))?;
+        let (comm, call) =
+            added.inspect_err(|failure| _ = pending.refused.get_or_insert(failure.clone()))?;
         pending.calls.entry(handle).or_insert((comm, Vec::new())).1.push(call);
         Ok(())
     })
@@ -109,7 +119,9 @@ impl Creation {
     }
 
     fn run(self) -> Result {
+        CREATING.set(self.parent.iter().chain(&self.child).cloned().collect());
         let made = contain(self.make);
+        CREATING.take();
         let outcome = made.as_ref().map(drop).map_err(Failure::clone);
         if let Some((child, joined)) = self.child.zip(made.transpose()) {
             child.settle(joined);
@@ -126,7 +138,8 @@ fn create(creations: Vec<Creation>) -> Result<Code> {
         creation.parent.iter().for_each(|parent| _ = parent.deriving.fetch_add(1, SeqCst));
         queues.entry(creation.owner().map(|owner| owner.handle)).or_default().push(creation);
     }
-    let run_all = |queue: Vec<Creation>| queue.into_iter().map(Creation::run).fold(Ok(()), Result::and);
+    let run_all =
+        |queue: Vec<Creation>| queue.into_iter().map(Creation::run).fold(Ok(()), Result::and);
     let (mut outcome, mut awaited) = (Ok(Code::Success), Vec::new());
     for queue in queues.into_values() {
         let (blocking, (give, take)) = (queue[0].is_blocking(), mpsc::channel());
@@ -191,9 +204,10 @@ fn enqueue(comm: &Comm, joined: &Joined, calls: &[Call]) -> ringfence::Result<()
     let device = comm.device.or_else(ringfence_cuda::current_device).unwrap_or(0);
     // SAFETY: NCCL's callers keep streams, events and buffers valid until the work has run.
     unsafe {
-        streams.iter().try_for_each(|&other| ringfence_cuda::order_streams(device, other, main))?;
+        streams.iter().try_for_each(|&other| crate::order_streams(device, other, main))?;
         joined.group.enqueue(&requests, main)?;
-        streams.iter().try_for_each(|&other| ringfence_cuda::order_streams(device, main, other))?;
+        streams.iter().try_for_each(|&other| crate::order_streams(device, main, other))?;
         for_gpu().try_for_each(|call| call.record_event())
     }
 }
+use crate::Interim as _; // INTERIM

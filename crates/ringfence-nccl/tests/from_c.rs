@@ -49,7 +49,9 @@ fn compile(name: &str) -> std::path::PathBuf {
 }
 
 fn words(text: &str) -> BTreeSet<&str> {
-    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| word.starts_with("nccl")).collect()
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| word.starts_with("nccl"))
+        .collect()
 }
 
 /// Written past the test harness, which would hide it.
@@ -76,7 +78,13 @@ fn it_has_nccls_soname_and_exports_what_the_header_and_pytorch_name() {
 
 #[test]
 fn the_header_is_valid_cpp_too() {
-    stdout_of(Command::new("c++").args(["-fsyntax-only", "-Wall", "-Werror", "-xc++", "include/nccl.h"]));
+    stdout_of(Command::new("c++").args([
+        "-fsyntax-only",
+        "-Wall",
+        "-Werror",
+        "-xc++",
+        "include/nccl.h",
+    ]));
 }
 
 /// `TORCH_PYTHONS` lists interpreters, separated by colons, that have a CUDA build of PyTorch.
@@ -89,13 +97,15 @@ fn pytorch_imports_over_it_and_binds_every_nccl_function_to_it() {
     let script = "import torch; print(*torch.distributed.ProcessGroupNCCL.get_runtime_nccl_version()); \
                   print(torch.__path__[0])";
     for python in std::env::split_paths(&pythons) {
-        let printed = stdout_of(Command::new(python).args(["-c", script]).env("LD_PRELOAD", &*LIBNCCL));
+        let printed =
+            stdout_of(Command::new(python).args(["-c", script]).env("LD_PRELOAD", &*LIBNCCL));
         let (version, torch) = printed.trim().split_once('\n').unwrap();
         assert_eq!(version, "2 28 9");
         // NVIDIA's library is loaded too, and would quietly supply any function that we lack.
         let libraries = ["cuda", "python"].map(|name| format!("{torch}/lib/libtorch_{name}.so"));
         let linked = stdout_of(Command::new("nm").args(["-D", "--undefined-only"]).args(libraries));
-        let linked: BTreeSet<_> = linked.split_whitespace().filter(|name| name.starts_with("nccl")).collect();
+        let linked: BTreeSet<_> =
+            linked.split_whitespace().filter(|name| name.starts_with("nccl")).collect();
         assert!(linked.contains("ncclAllReduce"));
         assert_eq!(linked.difference(&words(&exported)).collect::<Vec<_>>(), [&""; 0]);
     }

@@ -208,7 +208,8 @@ mod tests {
 
     #[test]
     fn sizes_read_as_people_write_them() {
-        for (text, size) in [("0", 0), ("8", 8), ("4k", 4096), ("1.5M", 3 << 19), ("1GiB", 1 << 30)] {
+        for (text, size) in [("0", 0), ("8", 8), ("4k", 4096), ("1.5M", 3 << 19), ("1GiB", 1 << 30)]
+        {
             assert_eq!(parse_size(text), Ok(size));
         }
         for text in ["", "K", "-1", "1X", "nan", "1e99", "2000G"] {

@@ -51,7 +51,8 @@ pub struct Expectation {
 
 impl Lane {
     pub fn call(&mut self, case: Case, rank: usize, placement: Placement) -> Call<'_> {
-        let (layout, source) = (case.layout(rank, placement), usize::from(placement == Placement::InPlace));
+        let (layout, source) =
+            (case.layout(rank, placement), usize::from(placement == Placement::InPlace));
         let addresses = [source, 1].map(|buffer| self.buffers[buffer].address());
         let requests = case.requests(rank, &layout, addresses);
         Call { lane: self, case, rank, layout, source, requests }
@@ -127,7 +128,10 @@ impl Call<'_> {
         let expect = |buffer, range: &Range<usize>, source: Option<usize>, first: usize| {
             let mut tile = Vec::new();
             for position in first..first + range.len().min(PERIOD) {
-                let bits = source.map_or_else(|| pattern.reduced(position), |rank| pattern.input(rank, position));
+                let bits = source.map_or_else(
+                    || pattern.reduced(position),
+                    |rank| pattern.input(rank, position),
+                );
                 tile.extend_from_slice(&bits.to_le_bytes()[..size]);
             }
             Expectation { buffer, bytes: range.start * size..range.end * size, tile }
@@ -135,7 +139,8 @@ impl Call<'_> {
         let results = self.layout.results.iter();
         let mut expected: Vec<_> =
             results.map(|piece| expect(1, &piece.range, piece.source, piece.position)).collect();
-        let input = self.layout.input.as_ref().map(|range| expect(self.source, range, Some(self.rank), 0));
+        let input =
+            self.layout.input.as_ref().map(|range| expect(self.source, range, Some(self.rank), 0));
         let end = match (&self.layout.output, self.source) {
             (Some(output), 0) => output.end * size,
             _ => self.case.bytes(),
@@ -200,3 +205,4 @@ pub fn run_together(calls: &[Call]) -> Result<Vec<Duration>> {
 fn wait_for(works: &[Work]) -> Result<()> {
     works.iter().try_for_each(|work| work.wait(None).map(drop))
 }
+use super::Interim as _; // INTERIM

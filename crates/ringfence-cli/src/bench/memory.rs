@@ -51,7 +51,9 @@ impl Memory {
     pub fn copy_from(&mut self, source: &Self, bytes: usize) -> Result<()> {
         match (self, source) {
             (Self::Host(to), Self::Host(from)) => to[..bytes].copy_from_slice(&from[..bytes]),
-            (Self::Gpu(to, stream), Self::Gpu(from, _)) => to.copy_from(0, from, 0, bytes, stream)?,
+            (Self::Gpu(to, stream), Self::Gpu(from, _)) => {
+                to.copy_from(0, from, 0, bytes, stream)?
+            }
             _ => unreachable!("a rank's buffers are all of one kind"),
         }
         Ok(())
@@ -70,7 +72,13 @@ impl Memory {
             Self::Gpu(buffer, stream) => {
                 buffer.upload(offset, &tile[..done], stream)?;
                 while done < bytes {
-                    buffer.copy_from(offset + done, buffer, offset, done.min(bytes - done), stream)?;
+                    buffer.copy_from(
+                        offset + done,
+                        buffer,
+                        offset,
+                        done.min(bytes - done),
+                        stream,
+                    )?;
                     done *= 2;
                 }
             }
@@ -79,10 +87,18 @@ impl Memory {
     }
 
     /// Counts the elements of `size` bytes that are not as [`Self::fill`] would leave them.
-    pub fn count_wrong(&self, offset: usize, bytes: usize, tile: &[u8], size: usize) -> Result<u64> {
+    pub fn count_wrong(
+        &self,
+        offset: usize,
+        bytes: usize,
+        tile: &[u8],
+        size: usize,
+    ) -> Result<u64> {
         let in_part = |part: &[u8]| match part == &tile[..part.len()] {
             true => 0,
-            false => part.chunks(size).zip(tile.chunks(size)).filter(|(a, b)| a != b).count() as u64,
+            false => {
+                part.chunks(size).zip(tile.chunks(size)).filter(|(a, b)| a != b).count() as u64
+            }
         };
         let in_all = |found: &[u8]| found.chunks(tile.len()).map(in_part).sum::<u64>();
         match self {

@@ -18,7 +18,8 @@ type Handle = usize;
 type Moving = unsafe extern "C" fn(usize, usize, usize, c_int, Handle, Handle) -> c_int;
 /// The last integer is an operator or a root.
 type MovingWith = unsafe extern "C" fn(usize, usize, usize, c_int, c_int, Handle, Handle) -> c_int;
-type Reduce = unsafe extern "C" fn(usize, usize, usize, c_int, c_int, c_int, Handle, Handle) -> c_int;
+type Reduce =
+    unsafe extern "C" fn(usize, usize, usize, c_int, c_int, c_int, Handle, Handle) -> c_int;
 type Message = unsafe extern "C" fn(usize, usize, c_int, c_int, Handle, Handle) -> c_int;
 
 #[derive(Clone, Copy)]
@@ -61,7 +62,10 @@ impl Library {
             let library: &libloading::Library = Box::leak(Box::new(library));
             macro_rules! find {
                 ($name:literal) => {
-                    library.get($name.as_bytes()).map(|found| *found).map_err(|_| unusable(&concat!("it has no ", $name)))
+                    library
+                        .get($name.as_bytes())
+                        .map(|found| *found)
+                        .map_err(|_| unusable(&concat!("it has no ", $name)))
                 };
             }
             Ok(Self {
@@ -96,7 +100,13 @@ impl Library {
     }
 
     /// `token` is a byte for barriers to reduce, in the kind of memory that calls will use.
-    pub fn join(self, id: UniqueId, rank: usize, ranks: usize, mut token: Memory) -> Result<Communicator> {
+    pub fn join(
+        self,
+        id: UniqueId,
+        rank: usize,
+        ranks: usize,
+        mut token: Memory,
+    ) -> Result<Communicator> {
         let mut handle = 0;
         // SAFETY: it writes one handle.
         self.check(unsafe { (self.init)(&mut handle, ranks as c_int, id, rank as c_int) })?;
@@ -181,10 +191,16 @@ impl Communicator {
             let code = match request.kind {
                 CallKind::AllReduce => (nccl.all_reduce)(from, to, sent, dtype, op, group, stream),
                 CallKind::Reduce => (nccl.reduce)(from, to, sent, dtype, op, root, group, stream),
-                CallKind::ReduceScatter => (nccl.reduce_scatter)(from, to, received, dtype, op, group, stream),
-                CallKind::Broadcast => (nccl.broadcast)(from, to, received, dtype, root, group, stream),
+                CallKind::ReduceScatter => {
+                    (nccl.reduce_scatter)(from, to, received, dtype, op, group, stream)
+                }
+                CallKind::Broadcast => {
+                    (nccl.broadcast)(from, to, received, dtype, root, group, stream)
+                }
                 CallKind::AllGather => (nccl.all_gather)(from, to, sent, dtype, group, stream),
-                CallKind::AllToAll => nccl.all_to_all?(from, to, sent / self.ranks, dtype, group, stream),
+                CallKind::AllToAll => {
+                    nccl.all_to_all?(from, to, sent / self.ranks, dtype, group, stream)
+                }
                 CallKind::Gather => nccl.gather?(from, to, sent, dtype, root, group, stream),
                 CallKind::Scatter => nccl.scatter?(from, to, received, dtype, root, group, stream),
                 CallKind::Barrier => {
@@ -205,14 +221,25 @@ impl Communicator {
         let (sends_to_all, receives_from_all) = request.blocked_sides();
         let sides = [
             (self.library.send, &request.input, request.has_input(self.rank), sends_to_all),
-            (self.library.receive, &request.output, request.has_output(self.rank), receives_from_all),
+            (
+                self.library.receive,
+                &request.output,
+                request.has_output(self.rank),
+                receives_from_all,
+            ),
         ];
         for (function, blocks, _, with_all) in sides.into_iter().filter(|side| side.2) {
             for peer in (0..self.ranks).filter(|&peer| with_all || request.peer == Some(peer)) {
-                let span = if with_all { blocks.block(peer, self.ranks, request.dtype) } else { blocks.first() };
+                let span = if with_all {
+                    blocks.block(peer, self.ranks, request.dtype)
+                } else {
+                    blocks.first()
+                };
                 let dtype = type_code(request.dtype);
                 // SAFETY: the caller of `issue` vouches for the buffers.
-                let code = unsafe { function(span.address, span.count, dtype, peer as c_int, self.handle, stream) };
+                let code = unsafe {
+                    function(span.address, span.count, dtype, peer as c_int, self.handle, stream)
+                };
                 self.library.check(code)?;
             }
         }

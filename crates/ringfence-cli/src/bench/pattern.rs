@@ -106,7 +106,11 @@ impl Pattern {
             // NCCL scales each input by a rounded 1/n. That equals a division only for a lone
             // power of two, unless n is one.
             Op::Plain(ReduceOp::Average) if !self.ranks.is_power_of_two() => {
-                if turn == 0 { sign * f64::from(1 << (noise % 8)) } else { 0.0 }
+                if turn == 0 {
+                    sign * f64::from(1 << (noise % 8))
+                } else {
+                    0.0
+                }
             }
             Op::PremultipliedSum => self.share(exact / 2, noise, turn) as f64,
             _ => self.share(exact, noise, turn) as f64,

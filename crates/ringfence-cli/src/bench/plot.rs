@@ -56,7 +56,8 @@ struct StoredRow {
 impl Plot {
     /// Fails now, rather than after a long sweep, if a file is unusable.
     pub fn new(path: &Path, beside: &[PathBuf]) -> Result<Self, Stop> {
-        let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
+        let folder =
+            std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
         if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
             return Err(Stop::usage(format!("--plot writes SVG, so {path:?} must end in .svg")));
         }
@@ -80,7 +81,8 @@ impl Plot {
         let points = copies.filter_map(|row| Some((row.bytes as f64, row.copy_us?))).collect();
         all.extend(self.others.iter().cloned());
         all.push(Series { label: "limit: a plain copy".into(), points, is_limit: true });
-        all.iter_mut().for_each(|series| series.points.retain(|&(bytes, us)| bytes > 0.0 && us > 0.0));
+        all.iter_mut()
+            .for_each(|series| series.points.retain(|&(bytes, us)| bytes > 0.0 && us > 0.0));
 
         let place = report.gpu.as_deref().unwrap_or("CPU");
         let title = format!("{}, {} ranks, {place}", report.collective, report.ranks);
@@ -96,7 +98,8 @@ fn read(file: &Path) -> io::Result<Stored> {
     // PowerShell's redirection writes UTF-16.
     let text = match bytes.strip_prefix(b"\xff\xfe") {
         Some(wide) => {
-            let units: Vec<_> = wide.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
+            let units: Vec<_> =
+                wide.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
             String::from_utf16_lossy(&units).into()
         }
         None => String::from_utf8_lossy(&bytes),
@@ -106,14 +109,20 @@ fn read(file: &Path) -> io::Result<Stored> {
 
 /// One series for each type, operator and root.
 fn series(name: &str, run: &Stored) -> Vec<Series> {
-    let groups: Vec<_> =
-        run.results.chunk_by(|a, b| (&a.dtype, &a.op, a.root) == (&b.dtype, &b.op, b.root)).collect();
+    let groups: Vec<_> = run
+        .results
+        .chunk_by(|a, b| (&a.dtype, &a.op, a.root) == (&b.dtype, &b.op, b.root))
+        .collect();
     let one = |rows: &&[StoredRow]| {
         let StoredRow { dtype, op, root, .. } = &rows[0];
         let root = root.map_or(String::new(), |root| format!(" root {root}"));
         let label = if groups.len() > 1 { &format!("{name} {dtype} {op}{root}") } else { name };
         let point = |row: &StoredRow| Some((row.bytes, row.out_of_place_us.or(row.in_place_us)?));
-        Series { label: plain(label), points: rows.iter().filter_map(point).collect(), is_limit: false }
+        Series {
+            label: plain(label),
+            points: rows.iter().filter_map(point).collect(),
+            is_limit: false,
+        }
     };
     groups.iter().map(one).collect()
 }
@@ -129,7 +138,12 @@ fn panels(svg: &mut String, title: &str, all: &[Series]) -> Drawn {
     page.present()
 }
 
-fn panel(area: &DrawingArea<SVGBackend, Shift>, name: &str, all: &[Series], y: fn(f64, f64) -> f64) -> Drawn {
+fn panel(
+    area: &DrawingArea<SVGBackend, Shift>,
+    name: &str,
+    all: &[Series],
+    y: fn(f64, f64) -> f64,
+) -> Drawn {
     let points = |series: &Series| -> Vec<_> {
         series.points.iter().map(|&(bytes, us)| (bytes, y(bytes, us))).collect()
     };

@@ -101,7 +101,13 @@ impl Row {
         }
     }
 
-    pub fn record(&mut self, case: &Case, placement: Placement, found: Measurement, algorithm: String) {
+    pub fn record(
+        &mut self,
+        case: &Case,
+        placement: Placement,
+        found: Measurement,
+        algorithm: String,
+    ) {
         let Measurement { mean_us: us, wrong, percentiles } = found;
         let algbw_gbps = self.bytes as f64 / us.max(f64::MIN_POSITIVE) / 1e3;
         let busbw_gbps = algbw_gbps * case.collective.bus_factor(case.ranks);
@@ -134,7 +140,10 @@ mod tests {
     #[test]
     fn percentiles_are_samples_of_the_nearest_rank() {
         let found = Percentiles::of((1..=200).rev().map(f64::from).collect());
-        assert_eq!(found, Percentiles { p50_us: 100.0, p90_us: 180.0, p99_us: 198.0, max_us: 200.0 });
+        assert_eq!(
+            found,
+            Percentiles { p50_us: 100.0, p90_us: 180.0, p99_us: 198.0, max_us: 200.0 }
+        );
         assert_eq!(Percentiles::of(vec![3.0]).p50_us, 3.0);
     }
 }

@@ -41,7 +41,8 @@ impl From<Halt> for Stop {
 }
 
 pub fn gpu_count() -> Result<usize> {
-    let unusable = |why| Error::new(ErrorKind::Device, [], format!("--device cuda needs a GPU: {why}"));
+    let unusable =
+        |why| Error::new(ErrorKind::Device, [], format!("--device cuda needs a GPU: {why}"));
     match ringfence_cuda::device_count() {
         Ok(0) => Err(unusable("this process sees none".into())),
         counted => counted.map_err(|error| unusable(error.to_string())),
@@ -55,7 +56,12 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn run(args: &'a Args, sweep: &Sweep, all: &'a Communicator, plot: Option<Plot>) -> Result<Status, Halt> {
+    pub fn run(
+        args: &'a Args,
+        sweep: &Sweep,
+        all: &'a Communicator,
+        plot: Option<Plot>,
+    ) -> Result<Status, Halt> {
         let gpu = match args.device {
             Device::Cpu => None,
             Device::Cuda => Some(ringfence_cuda::Device::open(all.rank() % gpu_count()?)?),
@@ -95,7 +101,8 @@ impl<'a> Session<'a> {
         let mut lanes: Vec<Lane> = Vec::new();
         for bytes in longest {
             let stream = self.gpu.as_ref().map(Stream::new).transpose()?.map(Rc::new);
-            let allocate = |bytes| match (self.gpu.as_ref().zip(stream.as_ref()), self.args.buffers) {
+            let allocate = |bytes| match (self.gpu.as_ref().zip(stream.as_ref()), self.args.buffers)
+            {
                 // Peers can map any device allocation, so both kinds are the same there.
                 (Some((gpu, stream)), _) => Memory::gpu(gpu, stream, bytes),
                 (None, Buffers::Private) => Memory::private(bytes),
@@ -130,10 +137,16 @@ impl<'a> Session<'a> {
         self.all.broadcast(&mut id, 0).map(|()| id)
     }
 
-    fn measure_row(&self, lanes: &mut [Lane], cases: &[Case], placements: &[Placement]) -> Result<Row> {
+    fn measure_row(
+        &self,
+        lanes: &mut [Lane],
+        cases: &[Case],
+        placements: &[Placement],
+    ) -> Result<Row> {
         let mut rows: Vec<_> = cases.iter().map(Row::new).collect();
         for &placement in placements {
-            let lay_out = |(lane, case): (_, &Case)| Lane::call(lane, *case, self.all.rank(), placement);
+            let lay_out =
+                |(lane, case): (_, &Case)| Lane::call(lane, *case, self.all.rank(), placement);
             let mut calls: Vec<_> = lanes.iter_mut().zip(cases).map(lay_out).collect();
             calls.iter_mut().try_for_each(Call::zero)?;
             let (means, samples) = self.time(&calls)?;
@@ -158,7 +171,8 @@ impl<'a> Session<'a> {
     fn time(&self, calls: &[Call]) -> Result<(Vec<f64>, Vec<Vec<f64>>)> {
         if let [call] = calls {
             let mean = self.time_back_to_back(call)?;
-            let samples = self.time_each(calls, if self.args.percentiles { self.args.iters } else { 0 })?;
+            let samples =
+                self.time_each(calls, if self.args.percentiles { self.args.iters } else { 0 })?;
             return Ok((vec![mean], samples));
         }
         self.time_each(calls, self.args.warmup_calls())?;
@@ -198,7 +212,8 @@ impl<'a> Session<'a> {
     }
 
     fn time_copy(&self, call: &mut Call) -> Result<f64> {
-        let mut repeat = |times| (0..times).try_for_each(|_| call.copy()).and_then(|()| call.finish());
+        let mut repeat =
+            |times| (0..times).try_for_each(|_| call.copy()).and_then(|()| call.finish());
         repeat(self.args.warmup_calls())?;
         self.stopwatch(self.args.iters.into(), || repeat(self.args.iters))
     }
@@ -251,3 +266,4 @@ impl<'a> Session<'a> {
         self.all.all_reduce(&mut value, ReduceOp::Max).map(|()| value[0])
     }
 }
+use super::Interim as _; // INTERIM

@@ -32,8 +32,10 @@ impl Sweep {
             Some(schedule) => schedule.plan(placement).is_some(),
             None => placement == Placement::OutOfPlace || runs_in_place(args),
         });
-        let plans: Vec<&Verified> =
-            placements.iter().filter_map(|&placement| Some(&**schedule?.plan(placement)?)).collect();
+        let plans: Vec<&Verified> = placements
+            .iter()
+            .filter_map(|&placement| Some(&**schedule?.plan(placement)?))
+            .collect();
         let (roots, sizes) = (roots(args, &plans, ranks)?, sizes(args)?);
 
         let mut rows = Vec::new();
@@ -66,7 +68,8 @@ impl Sweep {
 
     /// The longest buffer of the first collective, and of the second if there is one.
     pub fn longest(&self) -> Vec<usize> {
-        let longest = |slot: usize| self.rows.iter().filter_map(|row| row.get(slot)).map(Case::bytes).max();
+        let longest =
+            |slot: usize| self.rows.iter().filter_map(|row| row.get(slot)).map(Case::bytes).max();
         (0..2).filter_map(longest).collect()
     }
 }
@@ -89,7 +92,12 @@ fn refuse_conflicts(args: &Args) -> Result<(), Stop> {
     conflicts.iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(Stop::usage(why)))
 }
 
-fn check_fit(schedule: &Schedule, path: &Path, wanted: Collective, ranks: usize) -> Result<(), Stop> {
+fn check_fit(
+    schedule: &Schedule,
+    path: &Path,
+    wanted: Collective,
+    ranks: usize,
+) -> Result<(), Stop> {
     let computes = |named: &&Collective| named.kind().collective() == Some(schedule.collective());
     let problem = match Collective::value_variants().iter().find(computes) {
         None => "is for no standard collective, so its result cannot be checked".into(),

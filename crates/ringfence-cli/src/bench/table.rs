@@ -85,11 +85,16 @@ impl<'a> Printer<'a> {
             Device::Cpu => "the CPU",
             Device::Cuda => report.gpu.as_deref().unwrap_or_default(),
         };
-        let beside = report.pair_collective.as_ref().map_or(String::new(), |c| format!(" beside {c}"));
+        let beside =
+            report.pair_collective.as_ref().map_or(String::new(), |c| format!(" beside {c}"));
         let mut text = format!(
             "# {}: {collective}{beside} with {ranks} ranks on {place}\n\
              # warmup iters: {} iters: {} validation: {} graph: {}\n#\n",
-            plain(&library), args.warmup_calls(), args.iters, args.check, args.cudagraph
+            plain(&library),
+            args.warmup_calls(),
+            args.iters,
+            args.check,
+            args.cudagraph
         );
         let mut extra = Vec::new();
         if args.percentiles {
@@ -106,9 +111,17 @@ impl<'a> Printer<'a> {
             let cells = [&first[..], &side, &side, extra].concat();
             format!("#{}\n", columns(&cells)[1..].trim_end())
         };
-        text += &format!("#{:>79}{:>33}\n", "out-of-place", "in-place");
-        text += &title(["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"], &extra_names);
-        text + &title(["(B)", "(elements)", "", "", ""], ["(us)", "(GB/s)", "(GB/s)", ""], &extra_units)
+        text += &format!("#{:>75}{:>33}\n", "out-of-place", "in-place");
+        text += &title(
+            ["size", "count", "type", "redop", "root"],
+            ["time", "algbw", "busbw", "#wrong"],
+            &extra_names,
+        );
+        text + &title(
+            ["(B)", "(elements)", "", "", ""],
+            ["(us)", "(GB/s)", "(GB/s)", ""],
+            &extra_units,
+        )
     }
 }
 
@@ -120,18 +133,24 @@ fn columns(cells: &[impl AsRef<str>]) -> String {
 
 fn line(row: &Row) -> String {
     let root = row.root.map_or("-1".into(), |root| root.to_string());
-    let mut cells = vec![row.bytes.to_string(), row.count.to_string(), row.dtype.into(), row.op.into(), root];
+    let mut cells =
+        vec![row.bytes.to_string(), row.count.to_string(), row.dtype.into(), row.op.into(), root];
     let wrong = |wrong: Option<u64>| wrong.map_or("N/A".into(), |wrong| wrong.to_string());
     for side in row.sides {
         cells.extend(side.map_or(["N/A"; 4].map(String::from), |side| {
-            let [algbw, busbw] = [side.algbw_gbps, side.busbw_gbps].map(|gbps| format!("{gbps:.2}"));
+            let [algbw, busbw] =
+                [side.algbw_gbps, side.busbw_gbps].map(|gbps| format!("{gbps:.2}"));
             [time(side.us), algbw, busbw, wrong(side.wrong)]
         }));
     }
     let percentiles = row.percentiles.iter().flat_map(|p| [p.p50_us, p.p90_us, p.p99_us, p.max_us]);
     cells.extend(percentiles.chain(row.copy_us).map(time));
     if let Some(pair) = &row.pair {
-        cells.extend([pair.bytes.to_string(), time(pair.out_of_place_us.unwrap_or(0.0)), wrong(pair.wrong)]);
+        cells.extend([
+            pair.bytes.to_string(),
+            time(pair.out_of_place_us.unwrap_or(0.0)),
+            wrong(pair.wrong),
+        ]);
     }
     columns(&cells)
 }

@@ -121,7 +121,9 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
                 Premultiply::Value(abi::factor(dtype, element))
             }
             _ => {
-                return Err(Failure::argument(format!("residence {residence} is no ncclScalarResidence_t")));
+                return Err(Failure::argument(format!(
+                    "residence {residence} is no ncclScalarResidence_t"
+                )));
             }
         };
         op.set("op", comm.add_factor(dtype, factor))

@@ -16,7 +16,12 @@ extern "C" fn ncclGetUniqueId(id: Out<abi::UniqueId>) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommInitRank(comm: Out<Handle>, ranks: c_int, id: abi::UniqueId, rank: c_int) -> Code {
+extern "C" fn ncclCommInitRank(
+    comm: Out<Handle>,
+    ranks: c_int,
+    id: abi::UniqueId,
+    rank: c_int,
+) -> Code {
     // SAFETY: there is no config.
     export_code(|| unsafe { init(&comm, ranks, &id, rank, ptr::null()) })
 }
@@ -50,7 +55,13 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     })
 }
 
-unsafe fn init(out: &Out<Handle>, ranks: c_int, id: &abi::UniqueId, rank: c_int, config: *const Config) -> Result<Code> {
+unsafe fn init(
+    out: &Out<Handle>,
+    ranks: c_int,
+    id: &abi::UniqueId,
+    rank: c_int,
+    config: *const Config,
+) -> Result<Code> {
     out.set("comm", Handle::NULL)?;
     if !(0..ranks).contains(&rank) {
         return Err(Failure::argument(format!("rank {rank} is out of range for {ranks} ranks")));
@@ -58,7 +69,8 @@ unsafe fn init(out: &Out<Handle>, ranks: c_int, id: &abi::UniqueId, rank: c_int,
     let id = UniqueId::from_bytes(&id.0)?;
     // SAFETY: passed on from the C caller.
     let blocking = unsafe { abi::blocking(config)? }.unwrap_or(true);
-    let (handle, creation) = joining(id, rank as usize, ranks as usize, blocking, ringfence_cuda::current_device());
+    let (handle, creation) =
+        joining(id, rank as usize, ranks as usize, blocking, ringfence_cuda::current_device());
     // Set first, so that another thread can abort an init that is stuck.
     out.set("comm", handle)?;
     group::add_creations([creation])
@@ -66,17 +78,25 @@ unsafe fn init(out: &Out<Handle>, ranks: c_int, id: &abi::UniqueId, rank: c_int,
 
 /// On a machine without a GPU, the ranks are for host memory.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitAll(comms: Out<Handle>, count: c_int, devices: *const c_int) -> Code {
+unsafe extern "C" fn ncclCommInitAll(
+    comms: Out<Handle>,
+    count: c_int,
+    devices: *const c_int,
+) -> Code {
     export_code(|| {
         let ranks = abi::index("ndev", count)?;
         // SAFETY: the C caller vouches for the list.
-        let listed = unsafe { abi::list("devlist", devices, if devices.is_null() { 0 } else { count })? };
+        let listed =
+            unsafe { abi::list("devlist", devices, if devices.is_null() { 0 } else { count })? };
         let gpus = ringfence_cuda::device_count().unwrap_or(0);
-        let device_of = |rank| match listed.get(rank).map_or(Ok(rank), |&d| abi::index("device", d))? {
-            _ if gpus == 0 => Ok(None),
-            device if device < gpus => Ok(Some(device)),
-            device => Err(Failure::argument(format!("there is no GPU {device}: this process sees {gpus}"))),
-        };
+        let device_of =
+            |rank| match listed.get(rank).map_or(Ok(rank), |&d| abi::index("device", d))? {
+                _ if gpus == 0 => Ok(None),
+                device if device < gpus => Ok(Some(device)),
+                device => Err(Failure::argument(format!(
+                    "there is no GPU {device}: this process sees {gpus}"
+                ))),
+            };
         let devices: Vec<_> = (0..ranks).map(device_of).collect::<Result<_>>()?;
         (0..ranks).try_for_each(|rank| comms.set_nth("comm", rank, Handle::NULL))?;
         let (id, mut creations) = (UniqueId::new()?, Vec::new());
@@ -89,7 +109,13 @@ unsafe extern "C" fn ncclCommInitAll(comms: Out<Handle>, count: c_int, devices: 
     })
 }
 
-fn joining(id: UniqueId, rank: usize, ranks: usize, blocking: bool, device: Option<usize>) -> (Handle, Creation) {
+fn joining(
+    id: UniqueId,
+    rank: usize,
+    ranks: usize,
+    blocking: bool,
+    device: Option<usize>,
+) -> (Handle, Creation) {
     let comm = Comm::register(blocking, device);
     let (handle, child) = (comm.handle, Some(comm.clone()));
     let make = Box::new(move || comm.join(&id, rank, ranks).map(Some));
@@ -97,7 +123,13 @@ fn joining(id: UniqueId, rank: usize, ranks: usize, blocking: bool, device: Opti
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: *const Config) -> Code {
+unsafe extern "C" fn ncclCommSplit(
+    comm: Handle,
+    color: c_int,
+    key: c_int,
+    out: Out<Handle>,
+    config: *const Config,
+) -> Code {
     const NO_COLOR: c_int = -1;
     // Other negative colours are colours, as in NCCL.
     let color = (color != NO_COLOR).then_some(u64::from(color as u32));
@@ -119,7 +151,8 @@ unsafe extern "C" fn ncclCommShrink(
     // SAFETY: the C caller vouches for the list and the config.
     export_code(|| unsafe {
         let excluded = abi::list("excludeRanksList", excluded, excluded_count)?.iter();
-        let excluded: Vec<_> = excluded.map(|&rank| abi::index("excluded rank", rank)).collect::<Result<_>>()?;
+        let excluded: Vec<_> =
+            excluded.map(|&rank| abi::index("excluded rank", rank)).collect::<Result<_>>()?;
         if flags & ABORT_FIRST != 0 {
             comm.find()?.interrupt("ncclCommShrink was called with NCCL_SHRINK_ABORT");
         }
@@ -138,7 +171,8 @@ unsafe fn derive(
     // SAFETY: passed on from the C caller.
     let blocking = out.set("newcomm", Handle::NULL).and_then(|()| unsafe { abi::blocking(config) });
     let blocking = blocking.or_else(|failure| Err(parent.joined()?.reject(&failure)))?;
-    let child = is_member.then(|| Comm::register(blocking.unwrap_or(parent.blocking), parent.device));
+    let child =
+        is_member.then(|| Comm::register(blocking.unwrap_or(parent.blocking), parent.device));
     out.set("newcomm", child.as_ref().map_or(Handle::NULL, |child| child.handle))?;
 
     let (from, to) = (parent.clone(), child.clone());

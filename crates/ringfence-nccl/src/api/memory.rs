@@ -53,7 +53,12 @@ extern "C" fn ncclMemFree(address: usize) -> Code {
 
 /// Peers map a buffer when calls first use it, so registering it has nothing to add.
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommRegister(comm: Handle, buffer: usize, _bytes: usize, handle: Out<usize>) -> Code {
+extern "C" fn ncclCommRegister(
+    comm: Handle,
+    buffer: usize,
+    _bytes: usize,
+    handle: Out<usize>,
+) -> Code {
     export(|| comm.find().and_then(|_| handle.set("handle", buffer)))
 }
 

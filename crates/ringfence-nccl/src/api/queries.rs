@@ -23,7 +23,9 @@ extern "C" fn ncclGetLastError(_: Handle) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Out<Code>) -> Code {
-    export(|| state.set("asyncError", comm.find()?.state().unwrap_or_else(|failure| failure.record())))
+    export(|| {
+        state.set("asyncError", comm.find()?.state().unwrap_or_else(|failure| failure.record()))
+    })
 }
 
 #[unsafe(no_mangle)]

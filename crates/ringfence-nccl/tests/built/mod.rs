@@ -6,7 +6,11 @@ use std::sync::LazyLock;
 
 pub static LIBNCCL: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    stdout_of(Command::new(env!("CARGO")).args(["build", "-p", "ringfence-nccl", "--target-dir"]).arg(target));
+    stdout_of(
+        Command::new(env!("CARGO"))
+            .args(["build", "-p", "ringfence-nccl", "--target-dir"])
+            .arg(target),
+    );
     // The loader looks for it by its soname.
     let _ = std::os::unix::fs::symlink("libnccl.so", target.join("debug/libnccl.so.2"));
     target.join("debug/libnccl.so")
@@ -25,6 +29,11 @@ pub fn cc(output: &Path) -> Command {
 #[track_caller]
 pub fn stdout_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
