@@ -32,7 +32,7 @@ const COLLECTIVES: [&str; 11] = [
 /// With one timed call, as no test looks at speed.
 fn bench(flags: &str) -> Command {
     let mut command = Command::new(RINGFENCE);
-    command.arg("bench").args(flags.split_whitespace()).args(["-n", "1", "-w", "0"]);
+    command.args(["bench", "-n", "1", "-w", "0"]).args(flags.split_whitespace());
     command
 }
 

@@ -75,10 +75,11 @@ impl Case {
             Collective::Barrier => Vec::new(),
         };
         let roles = self.request(Blocks::None, Blocks::None, rank);
-        results.retain(|_| roles.has_output(rank));
+        let has_output = roles.has_output(rank) || self.collective == Collective::Sendrecv;
+        results.retain(|_| has_output);
         Layout {
             input: roles.has_input(rank).then_some(input),
-            output: roles.has_output(rank).then_some(output),
+            output: has_output.then_some(output),
             results,
         }
     }

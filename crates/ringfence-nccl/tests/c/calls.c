@@ -151,12 +151,18 @@ extern void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t);
 void *malloc(size_t bytes) { return allocations++, __libc_malloc(bytes); }
 void *calloc(size_t count, size_t size) { return allocations++, __libc_calloc(count, size); }
 
+/* Alone, since a call that must sleep for a late peer may allocate. */
 static void warm_calls(void) {
-  ncclComm_t comm = join();
+  ncclComm_t comm;
+  OK(ncclCommInitRank(&comm, 1, id, 0));
   CHECK(allocations > 0);
   FOR(round, 2) {
     allocations = 0;
-    FOR(i, 20) collectives_of(4, i % 2, 0, comm);
+    OK(ncclAllReduce(in, in, 4, ncclInt, ncclSum, comm, NULL));
+    OK(ncclAllGather(in, out, 4, ncclInt, comm, NULL));
+    OK(ncclReduceScatter(in, out, 4, ncclInt, ncclSum, comm, NULL));
+    OK(ncclAlltoAll(in, out, 4, ncclInt, comm, NULL));
+    OK(ncclBroadcast(in, in, 4, ncclInt, 0, comm, NULL));
   }
   CHECK(allocations == 0);
   OK(ncclCommDestroy(comm));
@@ -166,7 +172,7 @@ int main(int argc, char **argv) {
   const Scenario all[] = {
       {"collectives", collectives, RANKS}, {"groups", groups, RANKS},
       {"operators", operators, RANKS},     {"memory", memory, RANKS},
-      {"warm_calls", warm_calls, RANKS},   {0},
+      {"warm_calls", warm_calls, 1},       {0},
   };
   return run_scenario(all, argv[argc - 1]);
 }
