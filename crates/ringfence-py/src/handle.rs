@@ -1,0 +1,186 @@
+//! A communicator, as the array API and the PyTorch backend both use it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+use ringfence::{Communicator, Error, Options, UniqueId};
+
+use crate::call::Call;
+use crate::dlpack::Memory;
+use crate::error::conclude;
+use crate::signals;
+use crate::work::{Abandoned, Work};
+
+/// A timeout in seconds, where 0 or more than a `Duration` holds is no limit.
+pub(crate) fn limit(seconds: f64) -> PyResult<Option<Duration>> {
+    if seconds.is_nan() || seconds < 0.0 {
+        return Err(PyValueError::new_err(format!("timeout {seconds} is no number of seconds")));
+    }
+    Ok(Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero()))
+}
+
+fn options(timeout: Option<f64>, schedule: Option<Bound<'_, PyAny>>) -> PyResult<Options> {
+    let mut options = Options::new().interrupt(signals::interrupted);
+    if let Some(seconds) = timeout {
+        options = options.timeout(limit(seconds)?);
+    }
+    Ok(match schedule {
+        None => options,
+        Some(program) if program.hasattr("generate_xml")? => {
+            let xml: String = program.call_method0("generate_xml")?.extract()?;
+            options.schedule_xml(&program.getattr("name")?.to_string(), xml)
+        }
+        Some(path) => options.schedule(path.extract::<PathBuf>()?),
+    })
+}
+
+#[pyfunction]
+pub(crate) fn unique_id<'py>(errors: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+    let id = conclude(errors, UniqueId::new())?;
+    Ok(PyBytes::new(errors.py(), &id.to_bytes()))
+}
+
+#[pyclass(frozen, weakref, module = "ringfence._native")]
+pub(crate) struct Handle {
+    communicator: Communicator,
+    errors: Py<PyAny>,
+    pub(crate) abandoned: Abandoned,
+}
+
+impl Handle {
+    fn new(communicator: Communicator, errors: &Bound<'_, PyAny>) -> Self {
+        Self { communicator, errors: errors.clone().unbind(), abandoned: Abandoned::default() }
+    }
+
+    pub(crate) fn conclude<T>(&self, py: Python<'_>, outcome: Result<T, Error>) -> PyResult<T> {
+        conclude(self.errors.bind(py), outcome)
+    }
+
+    /// Runs `action` without the GIL.
+    fn block<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&Communicator) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        self.conclude(py, py.detach(|| action(&self.communicator)))
+    }
+
+    fn read(&self, arguments: &Bound<'_, PyTuple>, memory: Memory) -> PyResult<Call> {
+        Call::new(arguments, self.rank(), memory).or_else(|problem| {
+            self.conclude(arguments.py(), Err(self.communicator.reject(&problem)))
+        })
+    }
+}
+
+#[pymethods]
+impl Handle {
+    #[staticmethod]
+    #[pyo3(signature = (errors, id, rank, size, *, timeout=None, schedule=None, global_rank=None))]
+    fn join(
+        errors: &Bound<'_, PyAny>,
+        id: &[u8],
+        rank: usize,
+        size: usize,
+        timeout: Option<f64>,
+        schedule: Option<Bound<'_, PyAny>>,
+        global_rank: Option<usize>,
+    ) -> PyResult<Self> {
+        let mut options = options(timeout, schedule)?;
+        if let Some(rank) = global_rank {
+            options = options.global_rank(rank);
+        }
+        let join = || Communicator::join(&UniqueId::from_bytes(id)?, rank, size, options);
+        Ok(Self::new(conclude(errors, errors.py().detach(join))?, errors))
+    }
+
+    #[staticmethod]
+    fn from_env(
+        errors: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+        schedule: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Self>> {
+        let options = options(timeout, schedule)?;
+        let joined = conclude(errors, errors.py().detach(|| Communicator::from_env(options)))?;
+        Ok(joined.map(|communicator| Self::new(communicator, errors)))
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.communicator.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.communicator.size()
+    }
+
+    #[getter]
+    fn calls(&self) -> u64 {
+        self.communicator.calls()
+    }
+
+    fn call(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<usize>> {
+        let mut call = self.read(arguments, Memory::Host)?;
+        let receipt = self.block(arguments.py(), |communicator| {
+            // SAFETY: `call.buffers` keeps alive the host memory that the request points at.
+            let receipt = unsafe { communicator.call(&call.request) }?;
+            call.buffers.write_back();
+            Ok(receipt)
+        });
+        self.abandoned.collect();
+        Ok(receipt?.source)
+    }
+
+    fn start(this: &Bound<'_, Self>, arguments: &Bound<'_, PyTuple>) -> PyResult<Work> {
+        let handle = this.get();
+        handle.abandoned.collect();
+        let Call { request, buffers } = handle.read(arguments, Memory::Host)?;
+        // SAFETY: the `Work` keeps `buffers` until the call has an outcome, even if it is dropped.
+        let work =
+            handle.block(this.py(), |communicator| unsafe { communicator.start(request) })?;
+        Ok(Work::new(this.clone().unbind(), work, buffers))
+    }
+
+    fn split(&self, py: Python<'_>, color: Option<u64>, key: i64) -> PyResult<Option<Self>> {
+        let part = self.block(py, |communicator| communicator.split(color, key))?;
+        Ok(part.map(|part| Self::new(part, self.errors.bind(py))))
+    }
+
+    fn shrink(&self, py: Python<'_>, excluded: Vec<usize>) -> PyResult<Self> {
+        let survivors = self.block(py, |communicator| communicator.shrink(&excluded))?;
+        Ok(Self::new(survivors, self.errors.bind(py)))
+    }
+
+    fn reject(&self, py: Python<'_>, problem: &str) -> PyResult<()> {
+        self.conclude(py, Err(self.communicator.reject(problem)))
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.conclude(py, self.communicator.failure().map_or(Ok(()), Err))
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.communicator.set_timeout(limit(seconds)?);
+        Ok(())
+    }
+
+    fn abort(&self, reason: &str) {
+        self.communicator.abort(reason);
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.communicator.close());
+        self.abandoned.collect();
+        self.conclude(py, Ok(()))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // Calls in flight may need other Python threads to make progress.
+        Python::try_attach(|py| self.close(py));
+    }
+}

@@ -1,0 +1,48 @@
+"""All-reduce of sparse COO tensors, such as the gradients of sparse embeddings."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringfence._torch.engine import Engine
+from ringfence._torch.work import Work, completed_future
+
+_BLOCKING = dist.AllreduceOptions()
+_BLOCKING.asyncOp = False
+
+
+class _Summed(Work):
+    def get_future(self) -> Any:
+        total = self._results[0]
+        return completed_future([total], total.device if total.is_cuda else None)
+
+
+def all_reduce(engine: Engine, tensor: Tensor, op: Any) -> Work:
+    """Gathers every rank's entries and adds them up. It blocks, as sizes must be known first."""
+    if op not in ("sum", "average"):
+        engine.reject("all_reduce", "op must be SUM or AVG for a sparse tensor")
+    mine = tensor.detach().coalesce()
+    indices, values, size = mine.indices(), mine.values(), engine.handle.size
+
+    layout = hash((*mine.shape, mine.sparse_dim()))
+    table = torch.empty(size, 2, dtype=torch.int64, device="cpu")
+    row = torch.tensor([len(values), layout], device="cpu")
+    engine.run("all_gather", row, table, None, None, _BLOCKING)
+    counts, layouts = table.T.tolist()
+    if layout != layouts[0]:
+        shape = f"shape {list(mine.shape)} and sparse_dim {mine.sparse_dim()}"
+        engine.reject("all_reduce", f"the sparse input has {shape}, unlike the first rank's")
+
+    def gathered(entries: Tensor) -> Tensor:
+        whole = entries.new_empty(sum(counts), *entries.shape[1:])
+        engine.run("all_gather", entries, whole.split(counts), None, None, _BLOCKING)
+        return whole
+
+    total = torch.sparse_coo_tensor(
+        gathered(indices.T).T, gathered(values), mine.shape, check_invariants=False
+    ).coalesce()
+    with torch.no_grad():
+        tensor.copy_(total / size if op == "average" else total)
+    return _Summed([tensor])

@@ -1,0 +1,113 @@
+"""Streams, the caching allocator, graphs and messages on CUDA tensors."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_torch
+
+import ringfence
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+COUNT = 1 << 20
+
+
+def filled(value, count=COUNT):
+    return torch.full((count,), float(value), device="cuda")
+
+
+def holds(tensor, value):
+    return bool((tensor == value).all())
+
+
+def stall_the_current_stream():
+    torch.cuda._sleep(50_000_000)
+
+
+def calls_follow_the_work_before_them(rank, size):
+    for async_op in (False, True):
+        for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+            with torch.cuda.stream(stream):
+                values = filled(0)
+                stall_the_current_stream()
+                values += 1
+                work = dist.all_reduce(values, async_op=async_op)
+                if async_op:
+                    work.wait()
+                assert holds(values * 2, 2 * size)
+
+
+def dropped_memory_is_not_reused_early(rank, size):
+    gathered = filled(0, size * COUNT)
+    dist.barrier()
+    time.sleep(0.3 * rank)
+    dist.all_gather(list(gathered.chunk(size)), filled(5), async_op=True)
+    scribbles = [filled(-1) for _ in range(8)]
+    dist.barrier()
+    assert holds(gathered, 5) and holds(scribbles[0], -1)
+
+
+def futures_order_their_users(rank, size):
+    values = filled(1)
+    time.sleep(0.1 * rank)
+    future = dist.all_reduce(values, async_op=True).get_future()
+    assert holds(future.then(lambda done: done.value()[0] * 2).wait(), 2 * size)
+
+
+def strided_tensors_and_device_factors(rank, size):
+    for async_op in (False, True):
+        pairs = filled(1).view(-1, 2)
+        op = dist._make_nccl_premul_sum(filled(3, 1))
+        work = dist.all_reduce(pairs[:, 0], op, async_op=async_op)
+        if async_op:
+            work.wait()
+        assert holds(pairs[:, 0], 3 * size) and holds(pairs[:, 1], 1)
+
+
+def graphs_replay(rank, size):
+    values, graph = filled(1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(values)
+        dist.all_reduce(values, async_op=True).wait()
+    for start in (1, 2, 3):
+        values.fill_(start)
+        graph.replay()
+        assert holds(values, start * size * size)
+
+
+def messages_in_any_order(rank, size):
+    peer, sent = 1 - rank, filled(rank)
+    for step in (1, -1):
+        received = filled(-1)
+        batch = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
+        for work in dist.batch_isend_irecv(batch[::step]):
+            work.wait()
+        assert holds(received, peer)
+    for tag in (0, 9):
+        received = filled(-1)
+        send = dist.isend(sent, peer, tag=tag)
+        assert dist.recv(received, tag=tag) == peer
+        send.wait()
+        assert holds(received, peer)
+
+
+def mixed_devices_are_refused(rank, size):
+    group = dist.new_group()
+    with pytest.raises(ringfence.ArgumentError, match=r"output\[1\] is on the CPU"):
+        dist.all_gather([filled(0, 3), torch.zeros(3)], filled(1, 3), group)
+
+
+def all_checks(rank, size):
+    calls_follow_the_work_before_them(rank, size)
+    dropped_memory_is_not_reused_early(rank, size)
+    futures_order_their_users(rank, size)
+    strided_tensors_and_device_factors(rank, size)
+    graphs_replay(rank, size)
+    messages_in_any_order(rank, size)
+    mixed_devices_are_refused(rank, size)
+
+
+def test_cuda_tensors():
+    """One test, as starting ranks on a GPU takes far longer than the checks."""
+    on_torch(2, all_checks, "cuda")
