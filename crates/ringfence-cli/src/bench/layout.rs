@@ -22,6 +22,9 @@ pub struct Case {
 
 /// Ranges count elements from the start of a buffer. In place, both are in the same buffer.
 pub struct Layout {
+    /// The input and the output, as every rank passes them. They tell a rank that uses only one
+    /// whether the root calls in place.
+    passed: [Range<usize>; 2],
     pub input: Option<Range<usize>>,
     pub output: Option<Range<usize>>,
     pub results: Vec<Piece>,
@@ -78,6 +81,7 @@ impl Case {
         let has_output = roles.has_output(rank) || self.collective == Collective::Sendrecv;
         results.retain(|_| has_output);
         Layout {
+            passed: [input.clone(), output.clone()],
             input: roles.has_input(rank).then_some(input),
             output: has_output.then_some(output),
             results,
@@ -98,10 +102,8 @@ impl Case {
             address: base + range.start * self.dtype.size(),
             count: range.len(),
         };
-        let whole = |base, range: &Option<Range<usize>>| {
-            range.clone().map_or(Blocks::None, |range| Blocks::Whole(span(base, range)))
-        };
-        let (input, output) = (whole(from, &layout.input), whole(to, &layout.output));
+        let [input, output] = layout.passed.clone();
+        let (input, output) = (Blocks::Whole(span(from, input)), Blocks::Whole(span(to, output)));
         let peers = || 0..self.ranks;
         match self.collective {
             Collective::AllToAllv => {
@@ -117,9 +119,6 @@ impl Case {
                 receive.peer = layout.results[0].source;
                 vec![send, receive]
             }
-            // A rank with one buffer names it twice in place, as NCCL's callers do.
-            Collective::Broadcast if from == to => vec![self.request(output.clone(), output, rank)],
-            Collective::Reduce if from == to => vec![self.request(input.clone(), input, rank)],
             _ => vec![self.request(input, output, rank)],
         }
     }
