@@ -9,6 +9,7 @@ mod choice;
 mod error;
 mod lanes;
 mod member;
+pub mod recording;
 mod request;
 mod rounds;
 

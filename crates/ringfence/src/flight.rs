@@ -1,0 +1,90 @@
+//! One communicator's use of the process's flight recorder.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ringfence_host::{Prepared, Recorder};
+use ringfence_proto::recording::{self, Mode, Seat};
+use ringfence_proto::{Member, Request};
+
+use crate::{Error, ErrorKind, Result};
+
+/// How many failed jobs' recordings a user's temporary folder keeps.
+const KEPT_FAILURES: usize = 16;
+
+pub(crate) struct Flight {
+    recorder: &'static Recorder,
+    seat: Seat,
+    collectives: AtomicU64,
+}
+
+/// The process's recorder, which writes to the folder in `RINGFENCE_RECORD` if that is set.
+pub(crate) fn recorder(member: &Member) -> Result<&'static Recorder> {
+    let folder = std::env::var_os("RINGFENCE_RECORD").filter(|folder| !folder.is_empty());
+    Recorder::get(member, folder.as_ref().map(Path::new))
+        .map_err(|error| Error::new(ErrorKind::Configuration, [], format!("RINGFENCE_RECORD: {error}")))
+}
+
+impl Flight {
+    pub fn new(recorder: &'static Recorder, group: u64, rank: usize, size: usize) -> Self {
+        let seat = Seat { group: group | 1, rank: rank as u32, size: size as u32 };
+        Self { recorder, seat, collectives: AtomicU64::new(0) }
+    }
+
+    #[inline]
+    pub fn collectives(&self) -> u64 {
+        self.collectives.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn record(&self, request: &Request, prepared: &Prepared, mode: Mode) {
+        // A plain store is cheaper than an add, and threads that race here have no order anyway.
+        let number = self.collectives() + u64::from(!request.kind.is_point_to_point());
+        self.collectives.store(number, Relaxed);
+        let entry = recording::call_entry(self.seat, number, request, &prepared.call, prepared.placement, mode);
+        if recording::has_lengths(&prepared.call) {
+            self.recorder.record(&[vec![entry], recording::length_entries(request, self.seat.size as usize)].concat());
+        } else {
+            self.recorder.record(&[entry]);
+        }
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<PathBuf> {
+        self.recorder.save(folder)
+    }
+
+    /// Sees to it that the process's first failure is on disk, and hands it back.
+    #[cold]
+    pub fn failed(&self, cause: Error) -> Error {
+        // An abort is how many programs shut down.
+        if cause.kind() != ErrorKind::Aborted && self.recorder.note_failure(&cause) {
+            let file = self.recorder.live_file().map(Path::to_owned);
+            let file = file.or_else(|| self.save(&failure_folder(self.seat.group).ok()?).ok());
+            if let Some(folder) = file.as_deref().and_then(Path::parent) {
+                tracing::warn!("the calls up to this failure are recorded: see `ringfence replay {}`", folder.display());
+            }
+        }
+        cause
+    }
+}
+
+/// A folder that the ranks of a failed group share on this host. Older ones make room for it.
+fn failure_folder(group: u64) -> io::Result<PathBuf> {
+    let user = fs::metadata("/proc/self")?.uid();
+    let parent = std::env::temp_dir().join(format!("ringfence-recordings-{user}"));
+    let _ = DirBuilder::new().mode(0o700).create(&parent);
+    // Anyone may have made that name in a shared temporary folder.
+    let found = fs::symlink_metadata(&parent)?;
+    if !found.is_dir() || found.uid() != user {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let dated = |entry: io::Result<fs::DirEntry>| entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path()))).ok();
+    let mut earlier: Vec<_> = parent.read_dir()?.filter_map(dated).collect();
+    earlier.sort();
+    earlier.iter().rev().skip(KEPT_FAILURES).for_each(|(_, folder)| _ = fs::remove_dir_all(folder));
+    Ok(parent.join(format!("{group:016x}")))
+}
