@@ -44,12 +44,24 @@ impl Recorder {
         RECORDER.get_or_try_init(|| {
             let header = recording::header(&member.host, member.pid, member.global_rank);
             // Ranks repeat between runs, and pids between hosts.
-            let file_name = format!("rank-{}-{:08x}.{EXTENSION}", member.global_rank.unwrap_or(member.rank), member.process as u32);
+            let file_name = format!(
+                "rank-{}-{:08x}.{EXTENSION}",
+                member.global_rank.unwrap_or(member.rank),
+                member.process as u32
+            );
             let storage = match folder {
                 None => Storage::Memory((0..ENTRIES_IN_MEMORY).map(|_| Cell::default()).collect()),
-                Some(folder) => Storage::create(folder, &file_name, &header).map_err(cannot_record(folder))?,
+                Some(folder) => {
+                    Storage::create(folder, &file_name, &header).map_err(cannot_record(folder))?
+                }
             };
-            Ok(Self { storage, recorded: AtomicU64::new(0), header, file_name, failure: OnceLock::new() })
+            Ok(Self {
+                storage,
+                recorded: AtomicU64::new(0),
+                header,
+                file_name,
+                failure: OnceLock::new(),
+            })
         })
     }
 
@@ -60,7 +72,10 @@ impl Recorder {
             // SAFETY: the mapping holds the header and then this many aligned cells, which this
             // process uses only as atomics.
             Storage::File { mapping, .. } => unsafe {
-                std::slice::from_raw_parts(mapping.start().add(HEADER_BYTES).cast().as_ptr(), ENTRIES_IN_A_FILE)
+                std::slice::from_raw_parts(
+                    mapping.start().add(HEADER_BYTES).cast().as_ptr(),
+                    ENTRIES_IN_A_FILE,
+                )
             },
         }
     }
@@ -82,7 +97,8 @@ impl Recorder {
     pub fn note_failure(&self, cause: &Error) -> bool {
         let is_first = self.failure.set(cause.to_string()).is_ok();
         if let (true, Storage::File { file, .. }) = (is_first, &self.storage) {
-            let _ = file.write_all_at(&recording::failure_field(&cause.to_string()), FAILURE_AT as u64);
+            let _ =
+                file.write_all_at(&recording::failure_field(&cause.to_string()), FAILURE_AT as u64);
         }
         is_first
     }
@@ -98,7 +114,9 @@ impl Recorder {
     /// Writes the recording as it stands to a file in `folder`, and returns the file's path.
     pub fn save(&self, folder: &Path) -> Result<PathBuf> {
         let mut bytes = self.header.to_vec();
-        bytes.extend(self.failure.get().map(|text| recording::failure_field(text)).unwrap_or_default());
+        bytes.extend(
+            self.failure.get().map(|text| recording::failure_field(text)).unwrap_or_default(),
+        );
         bytes.resize(HEADER_BYTES, 0);
         for cell in self.cells() {
             let order = cell[0].load(Acquire);
@@ -109,9 +127,12 @@ impl Recorder {
             }
         }
         let path = folder.join(&self.file_name);
-        let is_live = self.live_file().is_some_and(|live| path.canonicalize().is_ok_and(|path| path == live));
+        let is_live =
+            self.live_file().is_some_and(|live| path.canonicalize().is_ok_and(|path| path == live));
         if !is_live {
-            fs::create_dir_all(folder).and_then(|()| fs::write(&path, bytes)).map_err(cannot_record(folder))?;
+            fs::create_dir_all(folder)
+                .and_then(|()| fs::write(&path, bytes))
+                .map_err(cannot_record(folder))?;
         }
         Ok(path)
     }
@@ -121,7 +142,8 @@ impl Storage {
     fn create(folder: &Path, name: &str, header: &[u8]) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let path = folder.canonicalize()?.join(name);
-        let mut file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+        let mut file =
+            File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
         let mut bytes = header.to_vec();
         bytes.resize(HEADER_BYTES + ENTRIES_IN_A_FILE * size_of::<Cell>(), 0);
         // Written out in full: a store to a hole in a full disk would be SIGBUS.
@@ -133,5 +155,11 @@ impl Storage {
 }
 
 fn cannot_record(folder: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::new(ErrorKind::System, [], format!("cannot write a recording in {}: {error}", folder.display()))
+    move |error| {
+        Error::new(
+            ErrorKind::System,
+            [],
+            format!("cannot write a recording in {}: {error}", folder.display()),
+        )
+    }
 }

@@ -75,12 +75,27 @@ pub struct Recording {
 }
 
 #[inline]
-pub fn call_entry(seat: Seat, number: u64, request: &Request, call: &Call, placement: Placement, mode: Mode) -> Entry {
+pub fn call_entry(
+    seat: Seat,
+    number: u64,
+    request: &Request,
+    call: &Call,
+    placement: Placement,
+    mode: Mode,
+) -> Entry {
     let peer = || request.peer.map_or(ANY_SOURCE, |peer| peer as u32);
     let root = if call.kind.is_point_to_point() { peer() } else { call.root };
     let [head, count, digests] = Call { root, ..*call }.fingerprint();
     let manner = (mode as u64) << 1 | u64::from(placement == Placement::InPlace);
-    [seat.group, u64::from(seat.rank) | u64::from(seat.size) << 32, head, count, digests, request.tag, number << 8 | manner]
+    [
+        seat.group,
+        u64::from(seat.rank) | u64::from(seat.size) << 32,
+        head,
+        count,
+        digests,
+        request.tag,
+        number << 8 | manner,
+    ]
 }
 
 #[inline]
@@ -92,15 +107,25 @@ pub fn has_lengths(call: &Call) -> bool {
 pub fn length_entries(request: &Request, ranks: usize) -> Vec<Entry> {
     let (input_blocked, output_blocked) = request.blocked_sides();
     let sides = [(&request.input, input_blocked), (&request.output, output_blocked)];
-    let lengths = |(side, _): (&Blocks, bool)| (0..ranks).map(|rank| side.block(rank, ranks, request.dtype).count as u64).collect::<Vec<_>>();
-    let lengths: Vec<_> = sides.into_iter().filter(|(_, blocked)| *blocked).flat_map(lengths).collect();
-    let entry = |part: &[u64]| std::array::from_fn(|word| word.checked_sub(1).and_then(|at| part.get(at).copied()).unwrap_or(LENGTHS));
+    let lengths = |(side, _): (&Blocks, bool)| {
+        (0..ranks)
+            .map(|rank| side.block(rank, ranks, request.dtype).count as u64)
+            .collect::<Vec<_>>()
+    };
+    let lengths: Vec<_> =
+        sides.into_iter().filter(|(_, blocked)| *blocked).flat_map(lengths).collect();
+    let entry = |part: &[u64]| {
+        std::array::from_fn(|word| {
+            word.checked_sub(1).and_then(|at| part.get(at).copied()).unwrap_or(LENGTHS)
+        })
+    };
     lengths.chunks(LENGTHS_PER_ENTRY).map(entry).collect()
 }
 
 pub fn header(host: &str, pid: u32, global_rank: Option<usize>) -> [u8; FAILURE_AT] {
     let mut header = [0; FAILURE_AT];
-    let start = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &text_field(host, IDS_AT - HOST_AT)].concat();
+    let start =
+        [MAGIC.as_slice(), &VERSION.to_le_bytes(), &text_field(host, IDS_AT - HOST_AT)].concat();
     let ids = [pid.into(), global_rank.map_or(u64::MAX, |rank| rank as u64)].map(u64::to_le_bytes);
     header[..start.len()].copy_from_slice(&start);
     header[IDS_AT..][..16].copy_from_slice(ids.as_flattened());
@@ -131,20 +156,35 @@ impl Recording {
             return Err("it is not a ringfence recording".to_owned());
         }
         if let Some(version) = short(MAGIC.len()).filter(|&version| version != VERSION) {
-            return Err(format!("it is a recording of version {version}, and this ringfence reads version {VERSION}"));
+            return Err(format!(
+                "it is a recording of version {version}, and this ringfence reads version {VERSION}"
+            ));
         }
 
         let words = |entry: &[u8; 64]| -> (u64, Entry) {
             let words = entry.as_chunks().0;
-            (u64::from_le_bytes(words[0]), std::array::from_fn(|index| u64::from_le_bytes(words[index + 1])))
+            (
+                u64::from_le_bytes(words[0]),
+                std::array::from_fn(|index| u64::from_le_bytes(words[index + 1])),
+            )
         };
-        let mut entries: Vec<_> = field(HEADER_BYTES).as_chunks().0.iter().map(words).filter(|(order, _)| *order != 0).collect();
+        let mut entries: Vec<_> = field(HEADER_BYTES)
+            .as_chunks()
+            .0
+            .iter()
+            .map(words)
+            .filter(|(order, _)| *order != 0)
+            .collect();
         entries.sort_unstable_by_key(|(order, _)| *order);
-        let is_continued = |before: &(u64, Entry), after: &(u64, Entry)| after.1[0] == LENGTHS && after.0 - before.0 == 1;
+        let is_continued = |before: &(u64, Entry), after: &(u64, Entry)| {
+            after.1[0] == LENGTHS && after.0 - before.0 == 1
+        };
         Ok(Self {
             host: text(HOST_AT, IDS_AT).unwrap_or_default(),
             pid: long(IDS_AT).unwrap_or(0) as u32,
-            global_rank: long(IDS_AT + 8).filter(|&rank| rank != u64::MAX).map(|rank| rank as usize),
+            global_rank: long(IDS_AT + 8)
+                .filter(|&rank| rank != u64::MAX)
+                .map(|rank| rank as usize),
             failure: text(FAILURE_AT, HEADER_BYTES),
             calls: entries.chunk_by(is_continued).filter_map(read_call).collect(),
         })
@@ -155,16 +195,19 @@ impl Recording {
 fn read_call(entries: &[(u64, Entry)]) -> Option<RecordedCall> {
     let ((_, [group, place, head, count, digests, tag, manner]), rest) = entries.split_first()?;
     let seat = Seat { group: *group, rank: *place as u32, size: (place >> 32) as u32 };
-    let mut call = Call::from_fingerprint([*head, *count, *digests]).filter(|_| seat.group != LENGTHS && seat.rank < seat.size)?;
+    let mut call = Call::from_fingerprint([*head, *count, *digests])
+        .filter(|_| seat.group != LENGTHS && seat.rank < seat.size)?;
     let peer = call.kind.is_point_to_point().then(|| std::mem::take(&mut call.root));
     let sides = if call.kind == CallKind::AllToAllV { 2 } else { usize::from(has_lengths(&call)) };
     let listed = sides * seat.size as usize;
-    let lengths: Vec<_> = rest.iter().flat_map(|(_, entry)| &entry[1..]).copied().take(listed).collect();
+    let lengths: Vec<_> =
+        rest.iter().flat_map(|(_, entry)| &entry[1..]).copied().take(listed).collect();
     (lengths.len() == listed).then_some(RecordedCall {
         seat,
         number: manner >> 8,
         call,
-        mode: *[Mode::Blocking, Mode::Asynchronous, Mode::Enqueued].get((manner >> 1 & 0x7f) as usize)?,
+        mode: *[Mode::Blocking, Mode::Asynchronous, Mode::Enqueued]
+            .get((manner >> 1 & 0x7f) as usize)?,
         placement: if manner & 1 == 1 { Placement::InPlace } else { Placement::OutOfPlace },
         peer: peer.filter(|&peer| peer != ANY_SOURCE).map(|peer| peer as usize),
         tag: *tag,

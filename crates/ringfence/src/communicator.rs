@@ -1,13 +1,16 @@
 //! A communicator's life: joining, splitting, failing and leaving.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringfence_host::{Application, Group, Patience, Token};
+use ringfence_proto::Member;
 
+use crate::flight::{self, Flight};
 use crate::progress::Engine;
 use crate::schedules::Schedules;
 use crate::{Error, ErrorKind, Options, Result, UniqueId, bootstrap, environment, launcher};
@@ -38,16 +41,23 @@ impl Communicator {
             return Err(Error::new(ErrorKind::InvalidArgument, [], message));
         }
         let mut application = Application::new(rank, (0..size).collect(), options.global_rank)?;
-        let (timeout, schedules) = Self::configure(&options, size).unwrap_or_else(|trouble| {
-            application.trouble = Some(trouble);
-            (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
-        });
+        let (timeout, schedules) = Self::configure(&options, &application.member, size)
+            .unwrap_or_else(|trouble| {
+                application.trouble = Some(trouble);
+                (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
+            });
         application.settings.push(("their schedules".to_owned(), schedules.summary()));
 
         let transport =
             bootstrap::connect(id, application, &Patience::new(timeout, &*options.interrupt))?;
         transport.group.set_timeout(timeout);
-        let engine = Arc::new(Engine::new(transport, options.interrupt.clone())?);
+        let flight = Flight::new(
+            flight::recorder(&transport.peers.members()[rank])?,
+            id.token.name,
+            rank,
+            size,
+        );
+        let engine = Arc::new(Engine::new(transport, flight, options.interrupt.clone())?);
         Ok(Self {
             engine,
             schedules,
@@ -58,8 +68,13 @@ impl Communicator {
         })
     }
 
-    fn configure(options: &Options, size: usize) -> Result<(Option<Duration>, Schedules)> {
+    fn configure(
+        options: &Options,
+        member: &Member,
+        size: usize,
+    ) -> Result<(Option<Duration>, Schedules)> {
         environment::review()?;
+        flight::recorder(member)?;
         let timeout =
             options.timeout.or(environment::timeout()?).unwrap_or(options.default_timeout);
         let schedules = match &options.schedule {
@@ -103,7 +118,13 @@ impl Communicator {
 
     /// Why the communicator has failed, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.engine.peers.failure()
+        self.engine.failure()
+    }
+
+    /// Writes this process's recent calls, on all its communicators, to a file in `folder` for
+    /// `ringfence replay`. Returns the file's path. It holds no data from any buffer.
+    pub fn save_recording(&self, folder: impl AsRef<Path>) -> Result<PathBuf> {
+        self.engine.flight.save(folder.as_ref())
     }
 
     /// Fails the communicator on every rank, and frees every thread that is blocked in it.

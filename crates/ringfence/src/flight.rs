@@ -25,8 +25,9 @@ pub(crate) struct Flight {
 /// The process's recorder, which writes to the folder in `RINGFENCE_RECORD` if that is set.
 pub(crate) fn recorder(member: &Member) -> Result<&'static Recorder> {
     let folder = std::env::var_os("RINGFENCE_RECORD").filter(|folder| !folder.is_empty());
-    Recorder::get(member, folder.as_ref().map(Path::new))
-        .map_err(|error| Error::new(ErrorKind::Configuration, [], format!("RINGFENCE_RECORD: {error}")))
+    Recorder::get(member, folder.as_ref().map(Path::new)).map_err(|error| {
+        Error::new(ErrorKind::Configuration, [], format!("RINGFENCE_RECORD: {error}"))
+    })
 }
 
 impl Flight {
@@ -45,9 +46,19 @@ impl Flight {
         // A plain store is cheaper than an add, and threads that race here have no order anyway.
         let number = self.collectives() + u64::from(!request.kind.is_point_to_point());
         self.collectives.store(number, Relaxed);
-        let entry = recording::call_entry(self.seat, number, request, &prepared.call, prepared.placement, mode);
+        let entry = recording::call_entry(
+            self.seat,
+            number,
+            request,
+            &prepared.call,
+            prepared.placement,
+            mode,
+        );
         if recording::has_lengths(&prepared.call) {
-            self.recorder.record(&[vec![entry], recording::length_entries(request, self.seat.size as usize)].concat());
+            self.recorder.record(
+                &[vec![entry], recording::length_entries(request, self.seat.size as usize)]
+                    .concat(),
+            );
         } else {
             self.recorder.record(&[entry]);
         }
@@ -60,12 +71,18 @@ impl Flight {
     /// Sees to it that the process's first failure is on disk, and hands it back.
     #[cold]
     pub fn failed(&self, cause: Error) -> Error {
-        // An abort is how many programs shut down.
-        if cause.kind() != ErrorKind::Aborted && self.recorder.note_failure(&cause) {
+        // An abort is how many programs shut down, and a bad argument explains itself.
+        if cause.kind() != ErrorKind::Aborted
+            && self.recorder.note_failure(&cause)
+            && cause.kind() != ErrorKind::InvalidArgument
+        {
             let file = self.recorder.live_file().map(Path::to_owned);
             let file = file.or_else(|| self.save(&failure_folder(self.seat.group).ok()?).ok());
             if let Some(folder) = file.as_deref().and_then(Path::parent) {
-                tracing::warn!("the calls up to this failure are recorded: see `ringfence replay {}`", folder.display());
+                tracing::warn!(
+                    "the calls up to this failure are recorded: see `ringfence replay {}`",
+                    folder.display()
+                );
             }
         }
         cause
@@ -82,7 +99,9 @@ fn failure_folder(group: u64) -> io::Result<PathBuf> {
     if !found.is_dir() || found.uid() != user {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    let dated = |entry: io::Result<fs::DirEntry>| entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path()))).ok();
+    let dated = |entry: io::Result<fs::DirEntry>| {
+        entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path()))).ok()
+    };
     let mut earlier: Vec<_> = parent.read_dir()?.filter_map(dated).collect();
     earlier.sort();
     earlier.iter().rev().skip(KEPT_FAILURES).for_each(|(_, folder)| _ = fs::remove_dir_all(folder));

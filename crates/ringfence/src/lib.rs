@@ -29,6 +29,7 @@ mod collectives;
 mod communicator;
 mod cuda;
 mod environment;
+mod flight;
 mod launcher;
 mod options;
 mod progress;

@@ -6,6 +6,8 @@ use ringfence_host::Prepared;
 pub use ringfence_plan::Placement;
 use ringfence_plan::Verified;
 use ringfence_proto::Call;
+pub use ringfence_proto::recording;
+use ringfence_proto::recording::Mode;
 pub use ringfence_proto::{Blocks, CallKind, Premultiply, Request, Span};
 
 pub use crate::environment::log_warnings;
@@ -21,7 +23,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn call(&self, request: &Request) -> Result<Receipt> {
         // SAFETY: the caller's promises are passed on unchanged.
-        unsafe { self.engine.call(request, self.prepared(request)?) }
+        unsafe { self.engine.call(request, self.prepared(request, Mode::Blocking)?) }
     }
 
     /// Starts a call on host memory, which then goes on unattended.
@@ -29,7 +31,7 @@ impl Communicator {
     /// # Safety
     /// As for [`Communicator::call`], until the work has an outcome.
     pub unsafe fn start(&self, request: Request) -> Result<Work> {
-        let prepared = self.prepared(&request)?;
+        let prepared = self.prepared(&request, Mode::Asynchronous)?;
         // SAFETY: the caller's promises are passed on unchanged.
         unsafe { self.engine.start(request, prepared) }
     }
@@ -47,25 +49,29 @@ impl Communicator {
             .map_or_else(|why| why, |prepared| self.engine.algorithm(request, &prepared))
     }
 
-    /// How many collectives on host memory this rank has called.
+    /// How many collectives this rank has called.
     pub fn calls(&self) -> u64 {
-        self.engine.calls()
+        self.engine.flight.collectives()
     }
 
-    /// As [`Communicator::prepared`], in parts.
+    /// As [`Communicator::prepared`], for a call on device memory.
     pub(crate) fn prepare(
         &self,
         request: &Request,
     ) -> Result<(Call, Placement, Option<Arc<Verified>>)> {
-        self.prepared(request)
+        self.prepared(request, Mode::Enqueued)
             .map(|Prepared { call, placement, schedule }| (call, placement, schedule))
     }
 
-    /// Validates a call, and picks the user's schedule if one serves it.
+    /// Validates and records a call, and picks the user's schedule if one serves it.
     #[inline]
-    pub(crate) fn prepared(&self, request: &Request) -> Result<Prepared> {
+    fn prepared(&self, request: &Request, mode: Mode) -> Result<Prepared> {
         self.engine.check_open()?;
-        self.plan_for(request).map_err(|why| self.reject(&format!("{}: {why}", request.kind)))
+        let prepared = self
+            .plan_for(request)
+            .map_err(|why| self.reject(&format!("{}: {why}", request.kind)))?;
+        self.engine.flight.record(request, &prepared, mode);
+        Ok(prepared)
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::pace::{Idle, Pace};
 use super::work::{Completion, Receipt, Work};
 use super::{background, lock};
 use crate::bootstrap::Transport;
+use crate::flight::Flight;
 use crate::options::Interrupt;
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +31,7 @@ pub(crate) struct Engine {
     pub size: usize,
     pub peers: Arc<dyn Peers>,
     pub group: Arc<Group>,
+    pub flight: Flight,
     process: &'static Process,
     lineage: Lineage,
     pub interrupt: Interrupt,
@@ -38,7 +40,6 @@ pub(crate) struct Engine {
     closed: AtomicBool,
     /// Has finished closing.
     left: AtomicBool,
-    calls: AtomicU64,
     /// Locked for one poll at a time, never while sleeping.
     collectives: Mutex<CollectiveLane>,
     /// Apart from the lane, so that starting a call never waits for a poll.
@@ -52,7 +53,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(transport: Transport, interrupt: Interrupt) -> Result<Self> {
+    pub fn new(transport: Transport, flight: Flight, interrupt: Interrupt) -> Result<Self> {
         let Transport { group, peers, collectives, messages } = transport;
         Ok(Self {
             rank: peers.rank(),
@@ -65,7 +66,7 @@ impl Engine {
             interrupt,
             closed: AtomicBool::new(false),
             left: AtomicBool::new(false),
-            calls: AtomicU64::new(0),
+            flight,
             collectives: Mutex::new(CollectiveLane::new(collectives)),
             queue: Mutex::default(),
             backlog: AtomicUsize::new(0),
@@ -75,8 +76,9 @@ impl Engine {
         })
     }
 
-    pub fn calls(&self) -> u64 {
-        self.calls.load(Relaxed)
+    #[inline]
+    pub fn failure(&self) -> Option<Error> {
+        self.peers.failure().map(|cause| self.flight.failed(cause))
     }
 
     pub fn algorithm(&self, request: &Request, prepared: &Prepared) -> String {
@@ -90,7 +92,7 @@ impl Engine {
 
     #[inline]
     pub fn check_open(&self) -> Result<()> {
-        if let Some(cause) = self.peers.failure() {
+        if let Some(cause) = self.failure() {
             return Err(cause);
         }
         if self.is_inherited() || self.closed.load(Relaxed) { Err(self.unusable()) } else { Ok(()) }
@@ -116,7 +118,11 @@ impl Engine {
         let cause =
             Error::new(kind, [self.rank], format!("{} {did}", self.peers.members()[self.rank]));
         // A rank that has left must not fail calls that its peers are still finishing.
-        if self.is_inherited() || self.left.load(SeqCst) { cause } else { self.peers.fail(cause) }
+        if self.is_inherited() || self.left.load(SeqCst) {
+            cause
+        } else {
+            self.flight.failed(self.peers.fail(cause))
+        }
     }
 
     /// # Safety
@@ -128,8 +134,6 @@ impl Engine {
             && let Ok(mut lane) = self.collectives.try_lock()
             && lane.current.is_none()
         {
-            // A plain store is cheaper than an add, and threads that race here have no order anyway.
-            self.calls.store(self.calls() + 1, Relaxed);
             let executor = &mut lane.executor;
             // SAFETY: the caller lends the buffers until this function returns, and the job that
             // takes over an unfinished call ends before `wait` does.
@@ -139,7 +143,7 @@ impl Engine {
             {
                 Ok(Progress::Done) => return Ok(Receipt::default()),
                 Ok(_) => {}
-                Err(cause) => return Err(self.peers.fail(cause)),
+                Err(cause) => return Err(self.flight.failed(self.peers.fail(cause))),
             }
             let completion = Completion::new(None);
             lane.current =
@@ -178,7 +182,6 @@ impl Engine {
             return completion;
         }
         let completion = Completion::new(None);
-        self.calls.fetch_add(1, Relaxed);
         self.backlog.fetch_add(1, SeqCst);
         lock(&self.queue).push_back(Job { request, prepared, completion: completion.clone() });
         completion
@@ -212,6 +215,8 @@ impl Engine {
 
     fn hand_out(&self, finished: Finished) {
         if !finished.is_empty() {
+            // The recording is saved first, as the caller may exit on the error.
+            self.failure();
             finished.into_iter().for_each(|(completion, outcome)| completion.finish(outcome));
             // Another thread may be asleep, waiting for one of them.
             self.process.wake();

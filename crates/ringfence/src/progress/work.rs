@@ -47,6 +47,7 @@ pub struct Work {
 }
 
 impl Work {
+    /// `None` while the call is in flight.
     pub fn outcome(&self) -> Option<Result<Receipt>> {
         self.completion.outcome()
     }
