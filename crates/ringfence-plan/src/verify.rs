@@ -68,6 +68,12 @@ impl Verified {
         self.proof.folds_in_rank_order
     }
 
+    /// Whether each reduced output is one fixed tree of two-operand folds. The lowest ranks fold in
+    /// pairs until a power of two of terms is left, and then neighbours fold, level by level.
+    pub fn folds_pairwise(&self) -> bool {
+        self.proof.folds_pairwise
+    }
+
     /// Whether ranks that must hold the same result also group its additions in the same way.
     pub fn same_bits_on_all_ranks(&self) -> bool {
         self.proof.regrouped.is_none()

@@ -12,6 +12,7 @@ use crate::{Address, Buffer, Collective, Plan};
 pub(super) struct Proof {
     pub roots: Vec<u32>,
     pub folds_in_rank_order: bool,
+    pub folds_pairwise: bool,
     pub regrouped: Option<[Access; 2]>,
 }
 
@@ -58,7 +59,8 @@ pub(super) fn check(plan: &Plan, graph: &Graph, memory: &Memory) -> Result<Proof
     let folds_in_rank_order = roots.iter().flat_map(|&root| outputs.defined(root)).all(|address| {
         memory.value(address).is_some_and(|value| memory.values.is_in_rank_order(value))
     });
-    Ok(Proof { roots, folds_in_rank_order, regrouped: outputs.regrouped() })
+    let folds_pairwise = outputs.folds_pairwise(&roots);
+    Ok(Proof { roots, folds_in_rank_order, folds_pairwise, regrouped: outputs.regrouped() })
 }
 
 /// How badly a root fits. Less is better.
@@ -162,6 +164,15 @@ impl Outputs<'_> {
             wrong_chunks,
             root: self.collective.is_rooted().then_some(root),
         }
+    }
+
+    fn folds_pairwise(&self, roots: &[u32]) -> bool {
+        let mut totals = FxHashMap::default();
+        roots.iter().flat_map(|&root| self.defined(root)).all(|address| {
+            let Required::Total(chunk) = self.required(address, 0) else { return true };
+            let pairwise = || self.memory.values.pairwise_total(chunk, self.ranks);
+            *totals.entry(chunk).or_insert_with(pairwise) == self.memory.value(address)
+        })
     }
 
     fn regrouped(&self) -> Option<[Access; 2]> {

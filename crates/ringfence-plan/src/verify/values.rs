@@ -90,6 +90,25 @@ impl Values {
         })
     }
 
+    /// The total of `chunk` in the order of [`Verified::folds_pairwise`], if some step made it.
+    ///
+    /// [`Verified::folds_pairwise`]: super::Verified::folds_pairwise
+    pub fn pairwise_total(&self, chunk: u32, ranks: u32) -> Option<Value> {
+        let fold_pairs = |values: &[Value]| -> Option<Vec<Value>> {
+            let find = |&[a, b]: &[Value; 2]| self.folds.get_index_of(&[a.min(b), a.max(b)][..]);
+            let pairs = values.as_chunks().0.iter();
+            pairs.map(|pair| Some(self.first_fold + find(pair)? as u32)).collect()
+        };
+        let inputs: Vec<_> =
+            (0..ranks).map(|rank| self.input(Contribution { rank, chunk })).collect();
+        let (paired, single) = inputs.split_at(2 * (ranks - (1 << ranks.ilog2())) as usize);
+        let mut level = [&fold_pairs(paired)?, single].concat();
+        while level.len() > 1 {
+            level = fold_pairs(&level)?;
+        }
+        level.pop()
+    }
+
     /// How often `value` holds each input chunk. The time follows the number of distinct folds,
     /// though doubling makes counts grow exponentially.
     pub fn contributions(&self, value: Value) -> BTreeMap<Contribution, u32> {
