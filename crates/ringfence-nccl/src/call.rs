@@ -11,7 +11,6 @@ use crate::error::{Code, Result, export};
 use crate::group;
 
 pub struct Arguments {
-    pub kind: CallKind,
     pub send: *const c_void,
     pub receive: *const c_void,
     /// Of one block, where a buffer holds one for each rank.
@@ -34,49 +33,70 @@ pub struct Call {
 
 /// Runs the call, or keeps it for the end of the thread's group.
 ///
+/// `KIND` is a [`CallKind`]. As a constant it lets each function's checks fold to what it needs.
+///
 /// # Safety
 /// The pointers must be as `nccl.h` says.
 #[inline(always)]
-pub unsafe fn submit(comm: Handle, arguments: &Arguments) -> Code {
+pub unsafe fn submit<const KIND: usize>(comm: Handle, arguments: &Arguments) -> Code {
     export(|| {
-        if group::is_open() {
-            return group::add_call(comm, |comm| {
-                // SAFETY: the caller's promise.
-                unsafe { Call::new(comm, comm.joined()?, arguments) }
-            });
-        }
         comm.with(|comm| {
+            if group::is_open() {
+                group::check_ready(comm)?;
+            }
             let joined = comm.joined()?;
             // SAFETY: the caller's promise.
-            unsafe { Call::new(comm, joined, arguments)?.run(comm, joined) }
+            let call = unsafe { Call::new(CallKind::ALL[KIND], comm, joined, arguments) };
+            match &call {
+                Err(failure) => Err(joined.reject(failure)),
+                Ok(_) if group::is_open() => call.map(|call| group::add_call(comm, call)),
+                // SAFETY: the caller's promise.
+                Ok(call) => unsafe { call.run(comm, joined) },
+            }
         })
+        .inspect_err(group::note_refusal)
     })
 }
 
 impl Call {
     #[inline(always)]
-    unsafe fn new(comm: &Comm, joined: &Joined, arguments: &Arguments) -> Result<Self> {
-        let Arguments { kind, count, .. } = *arguments;
-        let rejected = |failure| joined.reject(&failure);
-        let dtype = abi::data_type(arguments.datatype).map_err(rejected)?;
-        let mut request = Request::new(kind, dtype, Blocks::None, Blocks::None);
-        (request.op, request.premultiply) = comm.operator(arguments.op, dtype).map_err(rejected)?;
-        if kind.is_rooted() || kind.is_point_to_point() {
-            let name = if kind.is_rooted() { "root" } else { "peer" };
-            request.peer = Some(abi::index(name, arguments.peer).map_err(rejected)?);
-        }
+    unsafe fn new(
+        kind: CallKind,
+        comm: &Comm,
+        joined: &Joined,
+        arguments: &Arguments,
+    ) -> Result<Self> {
+        let Arguments { send, receive, count, stream, .. } = *arguments;
+        let dtype = abi::data_type(arguments.datatype)?;
+        let (op, premultiply) = comm.operator(arguments.op, dtype)?;
+        let peer = match kind {
+            _ if kind.is_rooted() => Some(abi::index("root", arguments.peer)?),
+            _ if kind.is_point_to_point() => Some(abi::index("peer", arguments.peer)?),
+            _ => None,
+        };
+        // SAFETY: the caller of `submit` vouches for the config.
+        let event = unsafe { abi::launch_event(arguments.config)? };
+
+        let roles = Request { peer, ..Request::new(kind, dtype, Blocks::None, Blocks::None) };
+        let for_gpu = stream != 0
+            || joined.has_driver && {
+                let rank = joined.group.rank();
+                let used = |is_used: bool, start: *const c_void| {
+                    (is_used && count > 0).then(|| start.addr())
+                };
+                is_for_gpu(
+                    [used(roles.has_input(rank), send), used(roles.has_output(rank), receive)],
+                    joined,
+                )
+            };
         let buffer = |start, has_blocks| {
             let blocks = if has_blocks { joined.group.size() } else { 1 };
             Blocks::Whole(Span::new(start, count.saturating_mul(blocks)))
         };
-        let (input_has_blocks, output_has_blocks) = request.blocked_sides();
-        request.input = buffer(arguments.send, input_has_blocks);
-        request.output = buffer(arguments.receive, output_has_blocks);
-
-        // SAFETY: the caller of `submit` vouches for the config.
-        let event = unsafe { abi::launch_event(arguments.config) }.map_err(rejected)?;
-        let for_gpu = arguments.stream != 0 || joined.has_driver && is_for_gpu(&request, joined);
-        Ok(Self { request, stream: for_gpu.then_some(arguments.stream), event })
+        let (input_has_blocks, output_has_blocks) = roles.blocked_sides();
+        let (input, output) = (buffer(send, input_has_blocks), buffer(receive, output_has_blocks));
+        let request = Request { input, output, op, premultiply, ..roles };
+        Ok(Self { request, stream: for_gpu.then_some(stream), event })
     }
 
     /// # Safety
@@ -110,18 +130,13 @@ impl Call {
 }
 
 /// Whether a null stream is CUDA's default stream, rather than the sign of host memory.
-fn is_for_gpu(request: &Request, joined: &Joined) -> bool {
-    let rank = joined.group.rank();
-    let sides =
-        [(request.has_input(rank), &request.input), (request.has_output(rank), &request.output)];
-    let spans = sides.iter().filter(|(used, _)| *used).map(|(_, blocks)| blocks.first());
-    let mut addresses = spans.filter(|span| span.count > 0).map(|span| span.address).peekable();
+fn is_for_gpu(addresses: [Option<usize>; 2], joined: &Joined) -> bool {
     // An empty call says nothing, but must go the same way on every rank.
-    if addresses.peek().is_none() {
+    if addresses == [None; 2] {
         return joined.on_gpu;
     }
     // Device memory that was freed is nobody's. The GPU path refuses it; the host's would crash.
-    addresses.any(|address| {
+    addresses.into_iter().flatten().any(|address| {
         ringfence_cuda::is_device_pointer(address) || joined.on_gpu && is_unmapped(address)
     })
 }

@@ -89,23 +89,30 @@ pub fn add_closing(comm: Arc<Comm>) -> Result<Code> {
     within_group(|pending| pending.closing.push(comm))
 }
 
-pub fn add_call(handle: Handle, prepare: impl Fn(&Comm) -> Result<Call>) -> Result {
+pub fn add_call(comm: &Arc<Comm>, call: Call) {
+    let batch = || (comm.clone(), Vec::new());
     PENDING.with(|pending| {
-        let pending = &mut *pending.borrow_mut();
-        let added = handle.with(|comm| {
-            if pending.creations.iter().flat_map(|c| &c.child).any(|child| child.handle == handle) {
-                return Err(Failure::new(
-                    Code::InvalidUsage,
-                    "comm is not ready until its group ends",
-                ));
-            }
-            Ok((comm.clone(), prepare(comm)?))
+        pending.borrow_mut().calls.entry(comm.handle).or_insert_with(batch).1.push(call)
+    });
+}
+
+/// Refuses a communicator that this very group is to make, which a call would wait for in vain.
+pub fn check_ready(comm: &Comm) -> Result {
+    let makes_it =
+        |creation: &Creation| creation.child.iter().any(|child| child.handle == comm.handle);
+    if PENDING.with(|pending| pending.borrow().creations.iter().any(makes_it)) {
+        return Err(Failure::new(Code::InvalidUsage, "comm is not ready until its group ends"));
+    }
+    Ok(())
+}
+
+#[cold]
+pub fn note_refusal(failure: &Failure) {
+    if is_open() {
+        PENDING.with(|pending| {
+            _ = pending.borrow_mut().refused.get_or_insert_with(|| failure.clone())
         });
-        let (comm, call) =
-            added.inspect_err(|failure| _ = pending.refused.get_or_insert(failure.clone()))?;
-        pending.calls.entry(handle).or_insert((comm, Vec::new())).1.push(call);
-        Ok(())
-    })
+    }
 }
 
 impl Creation {

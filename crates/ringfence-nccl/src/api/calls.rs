@@ -11,15 +11,8 @@ use crate::comm::Handle;
 use crate::error::{Code, Failure, export, export_code};
 use crate::group;
 
-/// The arguments of a call, with those that it lacks at their defaults.
-macro_rules! arguments {
-    ($kind:ident, $($name:ident $(: $value:expr)?),*) => {
-        &Arguments { kind: CallKind::$kind, $($name $(: $value)?,)* ..UNUSED }
-    };
-}
-
+/// What a function passes for the arguments that it lacks.
 const UNUSED: Arguments = Arguments {
-    kind: CallKind::Barrier,
     send: ptr::null(),
     receive: ptr::null(),
     count: 0,
@@ -50,9 +43,9 @@ macro_rules! collective {
             $($config: *const CallConfig,)?
         ) -> Code {
             let arguments =
-                arguments!($kind, send, receive, count, datatype, stream $(, $extra)* $(, $config)?);
+                Arguments { send, receive, count, datatype, stream, $($extra,)* $($config,)? ..UNUSED };
             // SAFETY: the C caller vouches for its pointers.
-            unsafe { submit(comm, arguments) }
+            unsafe { submit::<{ CallKind::$kind as usize }>(comm, &arguments) }
         }
     };
 }
@@ -78,9 +71,9 @@ macro_rules! with_one_buffer {
             comm: Handle,
             stream: CudaHandle,
         ) -> Code {
-            let arguments = arguments!($kind, $($side: buffer,)* count, datatype, peer, stream);
+            let arguments = Arguments { $($side: buffer,)* count, datatype, peer, stream, ..UNUSED };
             // SAFETY: the C caller vouches for its pointers.
-            unsafe { submit(comm, arguments) }
+            unsafe { submit::<{ CallKind::$kind as usize }>(comm, &arguments) }
         }
     };
 }
