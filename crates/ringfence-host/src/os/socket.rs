@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -57,8 +57,20 @@ impl Socket {
 
     /// Anyone on the host can reach an abstract socket, and memory is shared only within a user.
     pub fn peer_is_this_user(&self) -> bool {
-        net::sockopt::socket_peercred(&self.0)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        // Not through rustix, which fails on the pid of 0 that a peer in another namespace has.
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+        let (socket, mut length) = (self.0.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
+        unsafe {
+            libc::getsockopt(
+                socket,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &raw mut length,
+            )
+        };
+        peer.uid == rustix::process::geteuid().as_raw()
     }
 
     /// Returns `false` where the packet must be sent again later.

@@ -1,0 +1,115 @@
+//! Runs a test's ranks as threads, or as processes of the test program itself.
+#![allow(dead_code, reason = "each test file uses its own part")]
+
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+use std::time::Duration;
+
+use ringfence::{Communicator, Options, Result, UniqueId};
+
+/// Long enough for a busy machine, so that a bug fails a test rather than hangs it.
+pub fn options() -> Options {
+    Options::new().timeout(Some(Duration::from_secs(60)))
+}
+
+/// Gives `body` each rank and an id, on a thread each, and returns the results in rank order.
+pub fn unjoined_threads<R: Send>(
+    size: usize,
+    body: impl Fn(&UniqueId, usize) -> R + Sync,
+) -> Vec<R> {
+    let (id, body) = (&UniqueId::new().unwrap(), &body);
+    std::thread::scope(|scope| {
+        let ranks: Vec<_> = (0..size).map(|rank| scope.spawn(move || body(id, rank))).collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+pub fn threads<R: Send>(size: usize, body: impl Fn(Communicator) -> R + Sync) -> Vec<R> {
+    unjoined_threads(size, |id, rank| body(Communicator::join(id, rank, size, options()).unwrap()))
+}
+
+const PART: &str = "TEST_RANK_AND_ID";
+
+pub fn is_a_rank() -> bool {
+    std::env::var_os(PART).is_some()
+}
+
+/// A rank that runs as a process.
+pub struct Child {
+    pub rank: usize,
+    pub size: usize,
+    pub id: UniqueId,
+}
+
+impl Child {
+    pub fn try_join(&self) -> Result<Communicator> {
+        Communicator::join(&self.id, self.rank, self.size, options())
+    }
+
+    pub fn join(&self) -> Communicator {
+        self.try_join().unwrap()
+    }
+}
+
+/// Runs the current test again in `size` processes, where this calls `body` and exits. `prepare`
+/// may change each rank's command, whose program is `env`: its arguments can wrap the test.
+pub fn processes(
+    size: usize,
+    prepare: impl Fn(usize, &mut Command),
+    body: impl FnOnce(Child),
+) -> Vec<Output> {
+    if let Ok(part) = std::env::var(PART) {
+        let (rank, id): (usize, Vec<u8>) = serde_json::from_str(&part).unwrap();
+        body(Child { rank, size, id: UniqueId::from_bytes(&id).unwrap() });
+        std::process::exit(0);
+    }
+    let (id, test) = (UniqueId::new().unwrap(), std::thread::current().name().unwrap().to_owned());
+    let start = |rank: usize| {
+        let mut command = Command::new("env");
+        prepare(rank, &mut command);
+        command.arg(std::env::current_exe().unwrap()).args([&test, "--exact", "--nocapture"]);
+        command.env(PART, serde_json::to_string(&(rank, id.to_bytes().to_vec())).unwrap());
+        command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let children: Vec<_> = (0..size).map(start).collect();
+    children.into_iter().map(|child| child.wait_with_output().unwrap()).collect()
+}
+
+pub fn plain(_: usize, _: &mut Command) {}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+/// Every rank but those in `killed` exited with 0.
+#[track_caller]
+pub fn assert_passed(outputs: &[Output], killed: &[usize]) {
+    for (rank, output) in outputs.iter().enumerate() {
+        let expected = if killed.contains(&rank) { None } else { Some(0) };
+        assert_eq!(output.status.code(), expected, "rank {rank}: {}", stderr(output));
+    }
+}
+
+pub fn die() -> ! {
+    // SAFETY: raising a signal touches no memory.
+    unsafe { libc::raise(libc::SIGKILL) };
+    unreachable!()
+}
+
+/// Written past the test harness, which would hide it.
+pub fn skip(why: &str) {
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        std::thread::current().name().unwrap_or("a test")
+    );
+}
+
+/// Runs an all-reduce of `count` elements that vary by rank and position, and checks each.
+pub fn checked_sum(world: &Communicator, count: usize) -> Result<()> {
+    let mut data: Vec<_> = (0..count).map(|at| (at * (world.rank() + 1)) as u64).collect();
+    world.all_reduce(&mut data, ringfence::ReduceOp::Sum)?;
+    let weights = world.size() * (world.size() + 1) / 2;
+    assert!(data.iter().enumerate().all(|(at, &sum)| sum == (at * weights) as u64));
+    Ok(())
+}
