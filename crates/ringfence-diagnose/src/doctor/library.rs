@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use memchr::memmem;
-use object::elf::FileHeader64;
+use object::elf::{FileHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{Endianness, ReadCache};
 
@@ -32,7 +32,7 @@ impl Library {
         }
         let file = File::open(path)?;
         let [code, constants, names] = sections(&file, [".nv_fatbin", ".rodata", ".dynstr"])
-            .map_err(|_| {
+            .ok_or_else(|| {
                 io::Error::other(
                     "it is not a whole 64-bit ELF file; from a wheel, unpack the .so file first",
                 )
@@ -114,18 +114,23 @@ fn join(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// Where each section is in the file. One that is missing is empty.
-fn sections<const N: usize>(file: &File, names: [&str; N]) -> object::Result<[Range<u64>; N]> {
+/// Where each section is in a whole ELF file. One that is missing is empty.
+fn sections<const N: usize>(file: &File, names: [&str; N]) -> Option<[Range<u64>; N]> {
     let cache = ReadCache::new(file);
-    let header = FileHeader64::<Endianness>::parse(&cache)?;
-    let endian = header.endian()?;
-    let table = header.sections(endian, &cache)?;
-    Ok(names.map(|name| {
-        let found = table
-            .section_by_name(endian, name.as_bytes())
-            .and_then(|(_, section)| section.file_range(endian));
-        found.map_or(0..0, |(start, length)| start..start.saturating_add(length))
-    }))
+    let header = FileHeader64::<Endianness>::parse(&cache).ok()?;
+    let endian = header.endian().ok()?;
+    let table = header.sections(endian, &cache).ok()?;
+    let range = |section: &SectionHeader64<_>| {
+        section
+            .file_range(endian)
+            .map_or(0..0, |(start, length)| start..start.saturating_add(length))
+    };
+    let length = file.metadata().ok()?.len();
+    table.iter().all(|section| range(section).end <= length).then(|| {
+        names.map(|name| {
+            table.section_by_name(endian, name.as_bytes()).map_or(0..0, |(_, found)| range(found))
+        })
+    })
 }
 
 /// The first version number that follows `label` in a section.

@@ -12,13 +12,18 @@ const SKEW_SECONDS: i64 = 2;
 pub struct Moment {
     pub file: u32,
     pub line: u64,
-    pub seconds: Option<i64>,
+    pub stamps: Stamps,
 }
+
+/// A line's first stamp and its second. With two, the first is a collector's, on another clock.
+pub type Stamps = [Option<i64>; 2];
 
 impl Moment {
     /// How long after `self` the line `later` was stamped.
     pub fn lead_over(self, later: Self) -> Option<i64> {
-        Some((later.seconds? - self.seconds? + YEAR / 2).rem_euclid(YEAR) - YEAR / 2)
+        let (start, end) =
+            [1, 0].into_iter().find_map(|nth| self.stamps[nth].zip(later.stamps[nth]))?;
+        Some((end - start + YEAR / 2).rem_euclid(YEAR) - YEAR / 2)
     }
 
     /// By the stamps where they tell, or else by the order within one file.
@@ -30,9 +35,9 @@ impl Moment {
     }
 }
 
-/// The last stamp in `text`: `2026-11-05 11:58:47`, `11-05T11:58:47` or glog's `E1105 11:58:47`.
-pub fn stamp(text: &[u8]) -> Option<i64> {
-    memchr::memrchr_iter(b':', text).find_map(|colon| {
+/// Reads `2026-11-05 11:58:47`, `11-05T11:58:47` and glog's `E1105 11:58:47`.
+pub fn stamps(text: &[u8]) -> Stamps {
+    let mut all = memchr::memchr_iter(b':', text).filter_map(|colon| {
         let start = colon.checked_sub(2)?;
         let (hour, rest) = leading_number(&text[start..])?;
         let (minute, rest) = leading_number(rest.strip_prefix(b":")?)?;
@@ -48,7 +53,8 @@ pub fn stamp(text: &[u8]) -> Option<i64> {
         };
         let plausible = (1..=12).contains(&month) && day <= 31 && minute < 60 && second < 62;
         plausible.then(|| i64::from(((month * 31 + day) * 24 + hour) * 3600 + minute * 60 + second))
-    })
+    });
+    [all.next(), all.next()]
 }
 
 #[cfg(test)]
@@ -58,15 +64,15 @@ mod tests {
     #[test]
     fn each_form_of_one_time_reads_the_same() {
         let forms = ["[2026-06-26 06:24:44] a:1:2", "[rank1]:[E626 06:24:44.9", "W0626 06:24:44"];
-        let expected = stamp(b"ERROR 06-26 06:24:44 worker.py:38]");
-        assert!(expected.is_some());
-        assert_eq!(forms.map(|form| stamp(form.as_bytes())), [expected; 3]);
-        assert_eq!(stamp(b"host:12:34:56 [0] NCCL"), None);
+        let expected = stamps(b"ERROR 06-26 06:24:44 worker.py:38]");
+        assert!(expected[0].is_some());
+        assert_eq!(forms.map(|form| stamps(form.as_bytes())), [expected; 3]);
+        assert_eq!(stamps(b"host:12:34:56 [0] NCCL"), [None; 2]);
     }
 
     #[test]
     fn new_year_comes_after_december() {
-        let at = |line, text: &str| Moment { file: 0, line, seconds: stamp(text.as_bytes()) };
+        let at = |line, text: &str| Moment { file: 0, line, stamps: stamps(text.as_bytes()) };
         assert!(at(9, "E1231 23:59:50").precedes(at(1, "E0101 00:00:10")));
     }
 }

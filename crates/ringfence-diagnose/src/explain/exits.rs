@@ -5,7 +5,7 @@ use super::signs::{About, Sighting, Signs};
 use super::store::Store;
 
 pub static SIGNS: &[&Signs] =
-    &[&REPORTED, &NAMED, &OF_LAST_NAMED, &OWN, &SENT_TO_ONE, &SENT_TO_ALL];
+    &[&REPORTED, &NAMED, &OF_LAST_NAMED, &OWN, &SHELL, &SENT_TO_ONE, &SENT_TO_ALL];
 
 pub static REPORTED: Signs = Signs::fact(&[
     // torchrun, torch.multiprocessing, DeepSpeed, Lightning
@@ -53,16 +53,21 @@ pub static OF_LAST_NAMED: Signs = Signs::fact(&[
 ])
 .about(About::LastNamed);
 
-/// A process's last words, or its shell's.
+/// A process's last words.
 static OWN: Signs = Signs::fact(&[
     "Caught signal{#signal} (",
     "] Signal: {}({#signal})",
     "Fatal Python error: {how..}",
-    "Segmentation fault{how..}",
-    "Bus error{how..}",
-    "Aborted (core{how..}",
+]);
+
+/// An interactive shell's report. `after` is at most its note of a core dump.
+static SHELL: Signs = Signs::fact(&[
+    "Killed{after..}",
+    "Segmentation fault{after..}",
+    "Bus error{after..}",
+    "Aborted{after..}",
 ])
-.unless(&["srun: ", "(Segmentation fault)", "EXIT STRING", "DataLoader", ": line "]);
+.opening_line();
 
 static SENT_TO_ONE: Signs = Signs::fact(&[
     "Sending process{#pid} closing signal",
@@ -105,13 +110,13 @@ pub struct Exit<'j> {
 const WORDS: &[(&[&str], Ending)] = &[
     (&["Out Of Memory", "NODE_OUT_OF_MEMORY"], Ending::OutOfMemory),
     (&["Killed", "SIGKILL"], Ending::Killed),
-    (&["Aborted", "SIGABRT", "dumped)"], Ending::Aborted),
+    (&["Aborted", "SIGABRT"], Ending::Aborted),
     (&["Terminated", "SIGTERM", "SIGINT", "Interrupt", "Hangup", "SIGHUP"], Ending::Stopped),
     (
         &["Segmentation", "Bus error", "Illegal instruction", "Floating point", "SIG"],
         Ending::Crashed,
     ),
-    (&["(core dumped)", "died", "SYSTEM_ERROR", "failure", "FAILURE"], Ending::Crashed),
+    (&["died", "SYSTEM_ERROR", "failure", "FAILURE"], Ending::Crashed),
     (&["error"], Ending::Status),
 ];
 
@@ -140,6 +145,11 @@ fn ending(sighting: &Sighting) -> Option<Ending> {
     if let Some(code) = sighting.number("code") {
         return by_code(code);
     }
+    if let Some(after) = sighting.get("after") {
+        let named =
+            WORDS.iter().find(|(words, _)| words.iter().any(|word| sighting.text.contains(word)));
+        return named.map(|(_, ending)| *ending).filter(|_| ["", "(core dumped)"].contains(&after));
+    }
     let Some(how) = sighting.get("how") else { return Some(Ending::Status) };
     let number_after = |words| how.strip_prefix(words)?.split(' ').next()?.parse().ok();
     if let Some(code) = number_after("Exited with exit code ") {
@@ -166,7 +176,7 @@ pub fn all(store: &Store) -> Vec<Exit<'_>> {
     }
     let mut exits = Vec::new();
     for sighting in
-        [&REPORTED, &OF_LAST_NAMED, &OWN].into_iter().flat_map(|signs| store.seen(signs))
+        [&REPORTED, &OF_LAST_NAMED, &OWN, &SHELL].into_iter().flat_map(|signs| store.seen(signs))
     {
         let Some(mut ending) = ending(sighting).filter(|_| exits.len() < MOST) else { continue };
         let who = sighting.subject;

@@ -13,7 +13,9 @@ use super::roster::Roster;
 use super::scan::STEPS_TO_SURVIVE;
 use super::signs::{Mark, Raised, Sighting, Signs, Strength};
 use super::store::Store;
-use super::symptoms::{FAILURE, PEER_LOST, RAISED_BY_LIBRARY, STORE_LOST, STORE_TIMEOUT, TIMEOUT};
+use super::symptoms::{
+    FAILURE, INIT_DONE, PEER_LOST, RAISED_BY_LIBRARY, STORE_LOST, STORE_TIMEOUT, TIMEOUT,
+};
 use crate::rules::rank_exception::EXCEPTION;
 
 pub type Lines<'j> = Vec<&'j Sighting>;
@@ -33,6 +35,8 @@ pub struct Job<'j> {
     stops: HashMap<u32, Vec<Mark>>,
     first_timeouts: HashMap<u32, Moment>,
     first_complaints: HashMap<u32, Moment>,
+    last_inits: HashMap<u32, u64>,
+    ends_in_exception: bool,
 }
 
 impl<'j> Job<'j> {
@@ -49,7 +53,14 @@ impl<'j> Job<'j> {
             stops: HashMap::default(),
             first_timeouts: HashMap::default(),
             first_complaints: HashMap::default(),
+            last_inits: store
+                .seen(&INIT_DONE)
+                .iter()
+                .map(|line| (line.first.file, line.first.line))
+                .collect(),
+            ends_in_exception: false,
         };
+        job.exits.retain(|exit| !job.roster.contradicts(&exit.who));
         let mut failures: Lines<'j> = [&TIMEOUT, &FAILURE, &exits::SENT_TO_ALL]
             .into_iter()
             .flat_map(|signs| store.seen(signs))
@@ -72,7 +83,9 @@ impl<'j> Job<'j> {
         complaints.extend(store.seen(&TIMEOUT));
         job.first_timeouts = job.first_by_rank(store.seen(&TIMEOUT));
         job.first_complaints = job.first_by_rank(complaints.iter().copied());
-        Self { failures, complaints, ..job }
+        let is_last = |line| !job.survived(line) && !job.initialised_after(line);
+        let ends_in_exception = store.seen(&EXCEPTION).iter().any(is_last);
+        Self { failures, complaints, ends_in_exception, ..job }
     }
 
     pub fn first_by_rank(
@@ -90,7 +103,12 @@ impl<'j> Job<'j> {
     }
 
     pub fn failed(&self) -> bool {
-        !self.failures.is_empty()
+        !self.failures.is_empty() || self.ends_in_exception
+    }
+
+    /// Whether NCCL finished a communicator later in the same file.
+    pub fn initialised_after(&self, line: &Sighting) -> bool {
+        self.last_inits.get(&line.first.file).is_some_and(|&init| init > line.last.line)
     }
 
     /// Whether the logs show any real work done.
@@ -109,8 +127,11 @@ impl<'j> Job<'j> {
     /// The sightings that the job did not get over.
     pub fn standing(&self, signs: &'static Signs) -> Lines<'j> {
         let stands = |line: &&Sighting| {
+            // A log may end, or a job hang, right after NCCL's warning.
+            let is_last_word = || line.text.contains("NCCL WARN") && !self.initialised_after(line);
             signs.strength == Strength::Proof
-                || (self.failed() || line.raised != Raised::No) && !self.survived(line)
+                || (self.failed() || line.raised != Raised::No || is_last_word())
+                    && !self.survived(line)
         };
         self.seen(signs).iter().filter(stands).collect()
     }

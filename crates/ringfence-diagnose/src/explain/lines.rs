@@ -28,7 +28,7 @@ pub fn for_each(mut reader: impl Read, mut visit: impl FnMut(u64, &[u8])) -> io:
             visit(number, line);
         }
     };
-    let (mut number, mut kept) = (1, 0);
+    let (mut number, mut kept, mut ending) = (1, 0, None);
     loop {
         let filled = match reader.read(&mut buffer[kept..]) {
             Ok(count) if count > 0 => kept + count,
@@ -39,10 +39,11 @@ pub fn for_each(mut reader: impl Read, mut visit: impl FnMut(u64, &[u8])) -> io:
             }
         };
         let may_hold_codes = memchr2(ESCAPE, 0, &buffer[..filled]).is_some();
+        let ending = *ending.get_or_insert_with(|| line_ending(&buffer[..filled]));
         let mut start = 0;
         for end in memchr2_iter(b'\n', b'\r', &buffer[kept..filled]).map(|at| kept + at) {
             emit(number, &buffer[start..end], may_hold_codes);
-            number += u64::from(buffer[end] == b'\n');
+            number += u64::from(buffer[end] == ending);
             start = end + 1;
         }
         if filled - start == BUFFER_BYTES {
@@ -52,6 +53,12 @@ pub fn for_each(mut reader: impl Read, mut visit: impl FnMut(u64, &[u8])) -> io:
         buffer.copy_within(start..filled, 0);
         kept = filled - start;
     }
+}
+
+/// A file may end its lines in carriage returns alone. A progress bar starts with one instead.
+fn line_ending(head: &[u8]) -> u8 {
+    let has_only_returns = head.contains(&b'\r') && !head.contains(&b'\n');
+    if has_only_returns && !head.starts_with(b"\r") { b'\r' } else { b'\n' }
 }
 
 /// The line inside a record of Docker's `json-file` log driver.

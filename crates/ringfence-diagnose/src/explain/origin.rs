@@ -214,6 +214,9 @@ fn strip_bracket<'t>(inside: &[u8], rest: &'t [u8], origin: &mut Origin) -> Opti
         origin.stream.task = Some(leading_number(last)?.0);
         return Some(rest);
     }
+    if matches!(inside, [b'0'..=b'9', _, _, _, b'-', _, _, b'-', ..]) {
+        return Some(rest);
+    }
     if inside.starts_with(b"pod/") {
         origin.stream.label = Some(Name::of(inside));
         return Some(rest);

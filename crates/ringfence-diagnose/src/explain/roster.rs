@@ -12,7 +12,7 @@ use super::scan::all_signs;
 use super::signs::{About, Sighting, Signs};
 use super::store::Store;
 
-pub static SIGNS: &[&Signs] = &[&COMMUNICATOR, &INTRODUCED, &SIZE, &AGENT, &GROUP];
+pub static SIGNS: &[&Signs] = &[&COMMUNICATOR, &INTRODUCED, &OWN_RANK, &SIZE, &AGENT, &GROUP];
 
 /// Past this a rank's number is garbage.
 const MOST_RANKS: u32 = 1 << 20;
@@ -28,6 +28,9 @@ static INTRODUCED: Signs = Signs::fact(&[
 ])
 .about(About::Other);
 
+static OWN_RANK: Signs =
+    Signs::fact(&["world_size={#} rank={#rank}", "GLOBAL_RANK:{#rank}, MEMBER"]);
+
 static SIZE: Signs = Signs::fact(&[
     "world_size={#size}",
     "WORLD_SIZE={#size}",
@@ -35,6 +38,7 @@ static SIZE: Signs = Signs::fact(&[
     "waiting for clients.{#}/{#size} clients joined",
     "rank {#} of{#size} ",
     "Starting with{#size} processes",
+    ", MEMBER:{#}/{#size}",
 ]);
 
 /// The stream is that of a launcher with several processes.
@@ -103,6 +107,8 @@ fn aliases(origin: &Origin) -> impl Iterator<Item = Alias> {
 pub struct Roster {
     /// The job's size, as far as the logs show it.
     pub size: u32,
+    /// Or else it is only the highest rank seen.
+    pub size_is_stated: bool,
     pub has_subgroups: bool,
     pub spans_hosts: bool,
     /// All that is known of each rank that the logs show.
@@ -110,6 +116,10 @@ pub struct Roster {
     processes: Unique<Alias, u32>,
     /// The rank of local rank 0.
     bases: Unique<Stream, u32>,
+    /// By local rank, for a stream that holds several hosts.
+    seats: Unique<(Stream, u32), u32>,
+    /// The local rank of each pid that a launcher reported.
+    locals: Unique<(Stream, u32), u32>,
     files: Unique<u32, u32>,
     local_files: HashMap<u32, u32>,
     hosts: Unique<Name, u32>,
@@ -121,8 +131,11 @@ impl Roster {
         let sightings = || all_signs().flat_map(|signs| store.seen(signs));
         let origins = || sightings().flat_map(|sighting| [&sighting.speaker, &sighting.subject]);
         let agents = store.seen(&AGENT);
+        let (stated, seen) =
+            (stated_size(store), count(origins().filter_map(|origin| origin.rank)));
         let mut roster = Self {
-            size: size(store, origins().filter_map(|origin| origin.rank)),
+            size: stated.max(seen),
+
             spans_hosts: differ(origins().filter_map(|origin| origin.host))
                 || differ(origins().filter_map(|origin| origin.stream.label))
                 || agents.iter().any(|agent| agent.speaker.stream.task > Some(0)),
@@ -136,33 +149,36 @@ impl Roster {
             roster.size = roster.size.max(count(tasks.chain(ended)));
         }
 
-        let mut known: Vec<(Origin, u32)> = roster.communicator_ranks(store);
-        // Reports from several hosts can interleave, and pair a rank with another's pid.
-        let mut locals = Unique::default();
+        let mut known = roster.communicator_ranks(store);
+        roster.learn(&known);
         for exit in store.seen(&exits::REPORTED) {
-            locals.insert((exit.subject.stream, exit.subject.pid), exit.subject.local);
+            if let Origin { stream, pid: Some(pid), local: Some(local), .. } = exit.subject {
+                roster.locals.insert((stream, pid), local);
+            }
         }
-        let is_mispaired = |origin: &Origin| {
-            let local = locals.get((origin.stream, origin.pid)).flatten();
-            origin.pid.is_some() && local.zip(origin.local).is_some_and(|(one, other)| one != other)
-        };
-        let labelled = origins().filter(|origin| !is_mispaired(origin));
+        let labelled = origins().filter(|origin| !roster.contradicts(origin));
         known.extend(labelled.filter_map(|origin| Some((*origin, origin.rank?))));
         roster.learn(&known);
+        if roster.tasks_are_ranks {
+            let by_task = origins().filter_map(|origin| Some((*origin, origin.stream.task?)));
+            roster.learn(&by_task.collect::<Vec<_>>());
+        }
 
         roster.has_subgroups |=
             store.seen(&GROUP).iter().any(|line| !line.get("group").is_some_and(is_default_group));
         roster.learn_files(paths, agents, &known);
         for origin in origins() {
-            if let Some(rank) = roster.rank_of(origin) {
+            if let Some(rank) = roster.rank_of(origin).filter(|_| !roster.contradicts(origin)) {
                 roster.size = roster.size.max(rank + 1);
                 merge(roster.places.entry(rank).or_insert(*origin), origin);
             }
         }
+        roster.size_is_stated = stated >= roster.size;
         let hosts: Option<Vec<_>> =
             roster.places.iter().map(|(&rank, place)| Some((place.host?, rank))).collect();
-        for (host, rank) in
-            hosts.filter(|all| all.len() == roster.size as usize).unwrap_or_default()
+        for (host, rank) in hosts
+            .filter(|all| roster.size_is_stated && all.len() == roster.size as usize)
+            .unwrap_or_default()
         {
             roster.hosts.insert(host, rank);
         }
@@ -196,8 +212,9 @@ impl Roster {
     fn learn(&mut self, known: &[(Origin, u32)]) {
         for &(origin, rank) in known {
             aliases(&origin).for_each(|alias| self.processes.insert(alias, rank));
-            if let Some(base) = origin.local.and_then(|local| rank.checked_sub(local)) {
-                self.bases.insert(origin.stream, base);
+            if let Some(local) = origin.local.filter(|&local| local <= rank) {
+                self.bases.insert(origin.stream, rank - local);
+                self.seats.insert((origin.stream, local), rank);
             }
             self.tasks_are_ranks &= origin.stream.task.is_none_or(|task| task == rank);
             self.has_subgroups |= origin.group_rank.is_some_and(|within| within != rank);
@@ -243,7 +260,11 @@ impl Roster {
         let by_local = || {
             let local = origin.local.or(self.local_files.get(&origin.stream.file).copied())?;
             let only_host = !self.spans_hosts && self.bases.0.values().all(|base| *base == Some(0));
-            self.bases.get(origin.stream).or(only_host.then_some(0))?.checked_add(local)
+            let base = self.bases.get(origin.stream).or(only_host.then_some(0));
+            // Each host's report names the one process that its launcher saw fail.
+            let reported =
+                || self.seats.get((origin.stream, local)).filter(|_| origin.pid.is_some());
+            base.and_then(|base| base.checked_add(local)).or_else(reported)
         };
         origin
             .rank
@@ -254,6 +275,16 @@ impl Roster {
             .or(origin.group_rank.filter(|_| !self.has_subgroups))
             .or_else(|| self.hosts.get(origin.host.or(origin.stream.label)?))
             .filter(|&rank| rank < MOST_RANKS)
+    }
+
+    /// Reports from several hosts can interleave, and so pair a rank with another's pid.
+    pub fn contradicts(&self, origin: &Origin) -> bool {
+        let Origin { stream, pid: Some(pid), local: Some(local), rank: Some(rank), .. } = *origin
+        else {
+            return false;
+        };
+        self.locals.get((stream, pid)).is_some_and(|known| known != local)
+            || self.processes.get(Alias::InStream(stream, pid)).is_some_and(|known| known != rank)
     }
 
     /// Whether nothing known of `rank` contradicts `origin`.
@@ -294,7 +325,7 @@ fn count(numbers: impl Iterator<Item = u32>) -> u32 {
     numbers.filter(|&number| number < MOST_RANKS).max().map_or(0, |last| last + 1)
 }
 
-fn size(store: &Store, ranks: impl Iterator<Item = u32>) -> u32 {
+fn stated_size(store: &Store) -> u32 {
     let stated = store.seen(&SIZE).iter().chain(store.seen(&COMMUNICATOR));
     let stated = stated
         .filter_map(|line| line.number("peers").or(line.number::<u32>("size")?.checked_sub(1)));
@@ -305,7 +336,7 @@ fn size(store: &Store, ranks: impl Iterator<Item = u32>) -> u32 {
     let ran_once =
         failed.iter().map(|(stream, _)| stream).collect::<HashSet<_>>().len() == failed.len();
     let ended: HashSet<_> = failed.into_iter().chain(exits::stopped_by_launcher(store)).collect();
-    count(ranks.chain(stated)).max(if ran_once { ended.len() as u32 } else { 0 })
+    count(stated).max(if ran_once { ended.len() as u32 } else { 0 })
 }
 
 /// The 3 in `rank3.log`, `rank_3/stderr` or mpirun's `rank.3/stderr`.

@@ -168,7 +168,11 @@ impl Scanner<'_> {
         captures: &[Capture<'_>],
         raised: Raised,
     ) {
-        let speaker = Prefix::parse(self.file, line, at).speaker(line, at);
+        let prefix = Prefix::parse(self.file, line, at);
+        if signs.opens_line && prefix.end != at {
+            return;
+        }
+        let speaker = prefix.speaker(line, at);
         let stream = speaker.stream;
         let unnamed = Origin { stream, ..Origin::default() };
         let subject = match signs.about {

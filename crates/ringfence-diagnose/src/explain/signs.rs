@@ -36,11 +36,19 @@ pub struct Signs {
     pub templates: &'static [&'static str],
     /// A line that holds one of these does not match.
     pub unless: &'static [&'static str],
+    /// Only a launcher's label may come before it.
+    pub opens_line: bool,
 }
 
 impl Signs {
     pub const fn proof(templates: &'static [&'static str]) -> Self {
-        Self { strength: Strength::Proof, about: About::Speaker, templates, unless: &[] }
+        Self {
+            strength: Strength::Proof,
+            about: About::Speaker,
+            templates,
+            unless: &[],
+            opens_line: false,
+        }
     }
 
     pub const fn hint(templates: &'static [&'static str]) -> Self {
@@ -57,6 +65,10 @@ impl Signs {
 
     pub const fn unless(self, unless: &'static [&'static str]) -> Self {
         Self { unless, ..self }
+    }
+
+    pub const fn opening_line(self) -> Self {
+        Self { opens_line: true, ..self }
     }
 
     pub fn key(&'static self) -> usize {

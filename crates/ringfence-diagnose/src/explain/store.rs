@@ -74,7 +74,7 @@ impl Store {
             first: Moment {
                 file: hit.speaker.stream.file,
                 line: hit.mark.line,
-                seconds: clock::stamp(&hit.line[..hit.at]),
+                stamps: clock::stamps(&hit.line[..hit.at]),
             },
             last: hit.mark,
             count: 1,

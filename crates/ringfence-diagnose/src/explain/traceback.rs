@@ -84,7 +84,9 @@ impl Tracebacks {
             .into_iter()
             .find_map(|at| parse(line, prefix, at, open.after_frame));
         let Some(mut exception) = found else {
-            open.after_frame = line.get(open.column..).is_some_and(|text| text.starts_with(b"  "));
+            open.after_frame = [prefix.end, open.column]
+                .iter()
+                .any(|&at| line.get(at..).is_some_and(|text| text.starts_with(b"  ")));
             if open.after_frame {
                 self.deadline = number + PATIENCE_LINES;
             }

@@ -28,7 +28,7 @@ static NAMED: Signs = Signs::proof(&[
 
 /// Two ranks of a group, and what each passed.
 static BOTH_SIDES: Signs = Signs::proof(&[
-    "collectives on ranks. Rank{#one} is running collective: {ones}, but Rank{#other} is running collective: {others}.Collectives differ",
+    "collectives on ranks. Rank{#one} is running collective: {}({ones}), but Rank{#other} is running collective: {}({others}).",
     "DDP expects same model across all ranks, but Rank{#one} has{#ones} params, while rank{#other} has inconsistent{#others}",
     ": rank {#one} ({}) sends{#ones} x {} to rank {#other} ({}), which expects{#others}",
 ]);
@@ -129,7 +129,7 @@ fn at_timeout(job: &Job<'_>) -> Option<Finding> {
 }
 
 fn call(line: &Sighting) -> (Option<&str>, Option<&str>) {
-    // An uneven all-gather shows here as broadcasts.
+    // An uneven all-gather has another name here.
     let is_even = |op: &str| flight::sizes_must_agree(op) || op == "ALLGATHER";
     (line.get("op"), line.get("in").filter(|_| line.get("op").is_some_and(is_even)))
 }

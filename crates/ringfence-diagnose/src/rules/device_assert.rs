@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use super::{Finding, Job, Rule, Signs, Weight, sticky};
+use super::{Finding, Job, Rule, Signs, Weight, rank_exception, sticky};
 
 pub static RULE: Rule = Rule {
     id: "device-assert",
@@ -22,8 +22,12 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     if triggered.is_empty() && job.saw(&TRIGGERED) {
         return None;
     }
-    let lines = if triggered.is_empty() { &assertions } else { &triggered };
-    let mut finding = sticky::finding(job, Weight::Assertion, lines)?;
+    // The next call to fail may be a library's, which does not name the assertion.
+    let mut lines = triggered;
+    if lines.is_empty() && !assertions.is_empty() {
+        lines = [job.standing(&rank_exception::GPU_LIBRARY_ERROR), assertions.clone()].concat();
+    }
+    let mut finding = sticky::finding(job, Weight::Assertion, &lines)?;
     let mut floods = BTreeMap::new();
     for line in &assertions {
         floods.entry(line.get("check").unwrap_or_default()).or_insert((*line, 0)).1 += line.count;

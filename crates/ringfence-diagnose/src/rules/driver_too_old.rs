@@ -1,4 +1,4 @@
-use super::{Finding, Job, Rule, Signs, Weight};
+use super::{Finding, Job, Raised, Rule, Signs, Weight, rank_exception};
 
 pub static RULE: Rule = Rule {
     id: "driver-too-old",
@@ -24,5 +24,9 @@ static TOO_OLD: Signs = Signs::hint(&[
 ]);
 
 fn judge(job: &Job<'_>) -> Option<Finding> {
-    job.find(Weight::Environment, &TOO_OLD)
+    let lines = job.standing(&TOO_OLD);
+    // An exception that has nothing to do with the GPU outranks a warning.
+    let is_fatal = lines.iter().any(|line| line.raised != Raised::No)
+        || rank_exception::are_all_about_gpus(job);
+    job.finding(if is_fatal { Weight::Environment } else { Weight::Omen }, &lines)
 }

@@ -1,6 +1,6 @@
 use super::{Finding, Job, Rule, Signs, Weight};
-use crate::explain::exits::Ending;
-use crate::explain::symptoms::TIMEOUT;
+use crate::explain::exits::{Ending, Exit};
+use crate::explain::symptoms::{PEER_LOST, TIMEOUT};
 
 pub static RULE: Rule = Rule {
     id: "groups-not-destroyed",
@@ -14,8 +14,16 @@ pub static RULE: Rule = Rule {
 static TOO_LATE: Signs =
     Signs::proof(&["driver shutting down", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"]);
 
-static DESTRUCTOR: Signs =
-    Signs::fact(&["~ProcessGroup", "::~CommPG", "::~CommUCC", "::~NCCLComm"]);
+/// Frames of a backtrace, demangled or not.
+static DESTRUCTOR: Signs = Signs::fact(&[
+    "~ProcessGroup",
+    "::~CommPG",
+    "::~CommUCC",
+    "::~NCCLComm",
+    "ProcessGroupNCCLD",
+    "ProcessGroupGlooD",
+    "ProcessGroupUCCD",
+]);
 static AT_EXIT: Signs = Signs::fact(&[
     "Py_Finalize",
     "__run_exit_handlers",
@@ -41,9 +49,17 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
         }
     }
     // Ranks also exit with live groups when a failure elsewhere ends the job.
-    let was_cut_short =
-        job.saw(&TIMEOUT) || job.exits.iter().any(|exit| exit.ending == Ending::Killed);
-    job.finding(if was_cut_short { Weight::Doubtful } else { Weight::Death }, &lines)
-        .filter(|_| !job.saw(&TIMEOUT))
-        .map(|finding| Finding { first: None, ..finding })
+    let ranks = job.ranks_of(lines.iter().copied());
+    let lost_a_peer = !job.standing(&PEER_LOST).is_empty();
+    let is_elsewhere =
+        |exit: &Exit<'_>| job.roster.rank_of(&exit.who).is_some_and(|rank| !ranks.contains(&rank));
+    let was_cut_short = job.exits.iter().any(|exit| match exit.ending {
+        Ending::Killed => true,
+        Ending::Crashed => lost_a_peer && is_elsewhere(exit),
+        _ => false,
+    });
+    if was_cut_short || job.saw(&TIMEOUT) {
+        return None;
+    }
+    job.finding(Weight::Omen, &lines)
 }

@@ -57,7 +57,9 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     if let Some(finding) = job.find(Weight::Environment, &NO_CODE) {
         return Some(finding.citing(job, warnings));
     }
-    at_first_collective(job).or_else(|| job.finding(Weight::Omen, &warnings))
+    let weight =
+        if job.saw(&illegal_address::ILLEGAL) { Weight::Environment } else { Weight::Omen };
+    job.finding(weight, &warnings).or_else(|| at_first_collective(job))
 }
 
 /// NCCL launches a kernel that it does not have, and the GPU reports an illegal access.

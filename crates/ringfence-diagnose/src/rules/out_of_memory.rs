@@ -26,10 +26,12 @@ static REFUSED: Signs = Signs::hint(&[
     "DefaultCPUAllocator: not enough memory",
     "[Errno 12] Cannot allocate memory",
     "std::bad_alloc",
+    "No available memory for the cache blocks",
+    "is less than desired GPU memory utilization",
     "out of memory for an early message",
 ])
 // No job wants an exabyte. That is a size read from a collective that never finished.
-.unless(&["more than 1EB", "except ", "raise ", "import "]);
+.unless(&["more than 1EB"]);
 
 static IN_NCCL: Signs = Signs::hint(&[
     "Failed to CUDA calloc",

@@ -1,6 +1,5 @@
 use super::{Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight};
 use crate::explain::finding::earliest;
-use crate::explain::symptoms::INIT_DONE;
 
 pub static RULE: Rule = Rule {
     id: "rank-exception",
@@ -37,12 +36,9 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     let (uncaught, traced): (Lines<'_>, Lines<'_>) =
         own(&EXCEPTION).into_iter().partition(|line| line.raised == Raised::Uncaught);
     // Libraries print tracebacks that they have handled, above all while they load.
-    let last_init = job.seen(&INIT_DONE).iter().map(|line| (line.first.file, line.first.line));
-    let last_init: foldhash::HashMap<_, _> = last_init.collect();
-    let (handled, fatal): (Lines<'_>, Lines<'_>) = traced.into_iter().partition(|line| {
-        job.survived(line)
-            || last_init.get(&line.first.file).is_some_and(|&init| init > line.last.line)
-    });
+
+    let (handled, fatal): (Lines<'_>, Lines<'_>) =
+        traced.into_iter().partition(|line| job.survived(line) || job.initialised_after(line));
     let mut vague = own(&GPU_LIBRARY_ERROR);
     vague.retain(|line| !job.survived(line));
     first_of(job, Weight::Application, &uncaught)
@@ -54,6 +50,14 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
             first_of(job, Weight::Doubtful, handled.last_chunk::<1>()?)
                 .filter(|finding| finding.ranks.contains(&quitter))
         })
+}
+
+pub fn are_all_about_gpus(job: &Job<'_>) -> bool {
+    let mentions_gpu = |line: &&Sighting| {
+        let message = line.get("message").unwrap_or_default().to_lowercase();
+        ["cuda", "gpu", "nccl", "driver"].iter().any(|word| message.contains(word))
+    };
+    job.standing(&EXCEPTION).iter().all(mentions_gpu)
 }
 
 /// The earliest exception, with the ranks that raised its like.

@@ -2,7 +2,8 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::{About, Finding, Job, Lines, Raised, Rule, Signs, Weight};
+use super::{About, Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight, only};
+use crate::explain::exits::Ending;
 use crate::explain::flight;
 use crate::explain::symptoms::{STORE_TIMEOUT, TIMEOUT};
 
@@ -52,22 +53,13 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
 fn listed(job: &Job<'_>) -> Option<Finding> {
     let lines = job.standing(&LISTED);
     let finding = Finding::quoting(job, Weight::Absence, &lines)?;
-    let ranks = lines.iter().flat_map(|line| line.numbers("ranks"));
-    Some(
-        match job.roster.has_subgroups
-            && lines.iter().any(|line| {
-                job.rank_of(line)
-                    .zip(line.speaker.group_rank)
-                    .is_some_and(|(rank, within)| rank != within)
-            }) {
-            true => finding.blaming(
-                Some(job.silent_ranks(&job.complaints))
-                    .filter(|silent| silent.len() == 1)
-                    .unwrap_or_default(),
-            ),
-            false => finding.blaming(ranks),
-        },
-    )
+    let is_in_subgroup = |line: &&Sighting| {
+        job.rank_of(line).zip(line.speaker.group_rank).is_some_and(|(rank, within)| rank != within)
+    };
+    Some(match lines.iter().any(is_in_subgroup) {
+        true => finding.blaming(only(job.silent_ranks(&job.complaints))),
+        false => finding.blaming(lines.iter().flat_map(|line| line.numbers("ranks"))),
+    })
 }
 
 /// The ranks that enqueued less than every rank that timed out.
@@ -111,11 +103,16 @@ fn without_timeout(job: &Job<'_>) -> Option<Finding> {
     let all_seen = silent.iter().all(|rank| job.roster.places.contains_key(rank));
     let is_telling = match silent.len() {
         0 => false,
-        1 => true,
+        1 => all_seen || job.roster.size_is_stated || job.roster.size > 2,
         several => all_seen && 2 * several <= job.roster.size as usize,
     };
     let ranks = BTreeSet::from_iter(silent);
-    is_telling.then(|| {
+    let had_quit = job.exits.iter().any(|exit| {
+        exit.ending == Ending::Status
+            && finding.first.is_some_and(|timeout| exit.sighting.first.precedes(timeout))
+            && job.roster.rank_of(&exit.who).is_some_and(|rank| ranks.contains(&rank))
+    });
+    (is_telling && !had_quit).then(|| {
         finding.blaming(ranks).noting("Every other rank reported a timeout or its effect.")
     })
 }

@@ -24,8 +24,8 @@ pub fn finding<'j>(job: &Job<'j>, weight: Weight, lines: &[&'j Sighting]) -> Opt
 
 fn clearly_first<'j>(job: &Job<'j>, lines: &[&'j Sighting]) -> Option<u32> {
     let firsts =
-        job.first_by_rank(lines.iter().copied().filter(|line| line.first.seconds.is_some()));
-    let (_, start) = firsts.iter().min_by_key(|(_, first)| first.seconds)?;
+        job.first_by_rank(lines.iter().copied().filter(|line| line.first.stamps[0].is_some()));
+    let start = firsts.values().min_by_key(|first| (first.stamps[1], first.stamps[0]))?;
     let early =
         firsts.iter().filter(|(_, first)| start.lead_over(**first) < Some(CLEAR_LEAD_SECONDS));
     only(early.map(|(&rank, _)| rank))

@@ -7,7 +7,7 @@ pub static RULE: Rule = Rule {
     reason: "The ranks loaded different versions of the communication library.",
     fix: "Install one version on every host, and check that LD_LIBRARY_PATH and LD_PRELOAD do not pick \
           another. `ringfence doctor` shows which libnccl a host would load.",
-    signs: &[&DETECTED, &VERSION, &BUILD],
+    signs: &[&DETECTED, &VERSION, &BUILD, &GARBLED],
     judge,
 };
 
@@ -20,6 +20,15 @@ static DETECTED: Signs = Signs::proof(&[
 
 static VERSION: Signs =
     Signs::fact(&["NCCL version {#major}.{#minor}.{#patch}"]).unless(&["compiled with"]);
+
+/// One version reading another's handshake.
+static GARBLED: Signs = Signs::fact(&[
+    "Message truncated : received",
+    "is neither AF_INET",
+    "wrong magic",
+    "wrong type",
+    "ncclInternalError",
+]);
 
 /// The CUDA version that NCCL was built with.
 pub static BUILD: Signs = Signs::fact(&["NCCL version {#}.{#}.{#}+cuda{#major}.{#minor}"]);
@@ -41,7 +50,12 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     if samples.len() < 2 || !job.failed() || job.made_progress() {
         return None;
     }
-    Some(Finding::quoting(job, Weight::Omen, &samples)?.blaming(minority(votes)))
+    let weight = if job.saw(&GARBLED) { Weight::Environment } else { Weight::Omen };
+    Some(
+        Finding::quoting(job, weight, &samples)?
+            .blaming(minority(votes))
+            .citing(job, job.seen(&GARBLED).first()),
+    )
 }
 
 fn version(line: &Sighting) -> String {
