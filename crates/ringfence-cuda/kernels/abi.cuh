@@ -17,6 +17,10 @@ enum Extra : u32 { PLAIN, DIVIDE, SCALE };
 enum Space : u32 { INPUT, OUTPUT, WORK };
 enum Quarrel : u32 { NO_QUARREL, CALLS, LENGTHS, REPLAYS };
 
+struct Vector {
+  u32 words[4];
+};
+
 struct Arithmetic {
   Family family;
   u16 variant, tuned;

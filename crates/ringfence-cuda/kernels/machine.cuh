@@ -2,10 +2,6 @@
 #pragma once
 #include "abi.cuh"
 
-struct Vector {
-  u32 words[4];
-};
-
 #ifndef STAND_IN
 // A block takes half of a multiprocessor's registers, which leaves room for compute or for a
 // second communicator.

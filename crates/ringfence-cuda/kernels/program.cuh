@@ -16,6 +16,7 @@ inline void run_program(Program program, const Arithmetic *arithmetic,
                                    CallerBlock caller_block, WorkArea work_area,
                                    BetweenWaves between_waves, AfterPass after_pass) {
   const u64 *words = program.words;
+  if (program.waves == 0) return;
   u64 columns = program.windows * program.window_chunk_bytes + program.chunk_bytes;
   u32 tile = least<u64>(round_to_vector(greatest<u64>(divide_up(columns, gridDim.x), 1)), program.widest_tile);
   u32 tiles_per_window = greatest((program.window_chunk_bytes + tile - 1) / tile, 1u);

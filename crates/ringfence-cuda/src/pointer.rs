@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::Device;
 use crate::driver::{Driver, Outcome};
 
 /// Whether `address` is device or managed memory. Never loads the driver.
@@ -56,5 +55,29 @@ impl Allocation {
             managed: managed != 0,
             exportable: exportable != 0 && managed == 0 && device.is_some(),
         }))
+    }
+
+    /// Names it to peers, and is never 0.
+    #[inline]
+    pub fn key(&self) -> u64 {
+        self.id + 1
+    }
+
+    /// How much memory follows `address`, counted as far as `wanted` at least.
+    #[inline]
+    pub fn usable_bytes(&self, driver: &Driver, address: u64, wanted: u64) -> u64 {
+        if self.exportable || self.managed || self.device.is_none() {
+            return (self.base + self.bytes).saturating_sub(address);
+        }
+        // A reserved range, such as PyTorch's expandable segments, is backed piece by piece.
+        let (mut end, mut base, mut bytes) = (address, 0, 0);
+        // SAFETY: the driver checks the address, and writes two integers.
+        while end - address < wanted
+            && unsafe { driver.cuMemGetAddressRange_v2(&mut base, &mut bytes, end) }.is_ok()
+            && base + bytes as u64 > end
+        {
+            end = base + bytes as u64;
+        }
+        end - address
     }
 }

@@ -5,7 +5,9 @@ use std::ffi::c_int;
 use ringfence_proto::Result;
 
 use crate::Device;
-use crate::driver::{Driver, Fault, Handle, MemoryOp, Outcome};
+use crate::driver::{Driver, Fault, Handle, Outcome};
+
+pub(crate) const EVENT_WITHOUT_TIMING: u32 = 2;
 
 /// A stream that does not wait for the default stream.
 pub struct Stream {
@@ -107,4 +109,22 @@ impl Drop for Graph {
 pub unsafe fn record_event(event: usize, stream: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     Ok(unsafe { Driver::start()?.cuEventRecord(event, stream) }?)
+}
+
+/// Makes later work on the stream `then` wait for the work now on `first`. Graphs can capture it.
+///
+/// # Safety
+/// Both streams must belong to the primary context of that GPU.
+pub unsafe fn order_streams(device: usize, first: usize, then: usize) -> Result<()> {
+    let device = Device::open(device)?;
+    let (driver, _current, mut event) = (device.driver, device.enter()?, 0);
+    // SAFETY: the caller vouches for the streams. The driver keeps the event while it is awaited.
+    unsafe {
+        driver.cuEventCreate(&mut event, EVENT_WITHOUT_TIMING)?;
+        let ordered = driver
+            .cuEventRecord(event, first)
+            .and_then(|()| driver.cuStreamWaitEvent(then, event, 0));
+        driver.cuEventDestroy_v2(event)?;
+        Ok(ordered?)
+    }
 }

@@ -1,12 +1,109 @@
 //! Collectives on device memory.
 
-use crate::Communicator;
+mod on_stream;
+
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use ringfence_cuda::{Engine, current_device, device_of};
+
+use crate::raw::Request;
+use crate::{Communicator, ErrorKind, Result};
+
+pub use on_stream::OnStream;
 
 #[derive(Default)]
-pub(crate) struct State {}
-
-impl State {
-    pub(crate) fn close(&self) {}
+pub(crate) struct State {
+    engine: OnceLock<Engine>,
+    /// Held by the one thread that starts the engine.
+    starting: Mutex<()>,
 }
 
-impl Communicator {}
+impl State {
+    pub(crate) fn close(&self) {
+        if let Some(engine) = self.engine.get() {
+            engine.close();
+        }
+    }
+}
+
+#[doc(hidden)]
+impl Communicator {
+    /// Binds this rank to a GPU. Every rank calls, and waits for the others.
+    pub fn init_cuda(&self, device: usize) -> Result<()> {
+        self.engine.check_open()?;
+        match self.cuda_engine(|| device)?.device() {
+            bound if bound == device => Ok(()),
+            bound => Err(self.reject(&format!("GPU {device}, but this rank uses GPU {bound}"))),
+        }
+    }
+
+    /// Puts calls on a `CUstream`: the collectives in order, then all sends and receives together.
+    /// The first binds the rank to the GPU of its buffers, unless `init_cuda` has.
+    ///
+    /// # Safety
+    /// As for [`OnStream`]'s calls.
+    #[inline]
+    pub unsafe fn enqueue(&self, requests: &[Request], stream: usize) -> Result<()> {
+        let enqueue = |calls: &[_]| {
+            let engine = self.cuda_engine(|| self.device_for(requests))?;
+            // SAFETY: the caller's promises are passed on unchanged.
+            unsafe { engine.enqueue(calls, stream, &*self.engine.interrupt) }
+        };
+        let prepare = |request| Ok((request, self.prepared(request)?));
+        match requests {
+            [] => self.engine.check_open(),
+            [request] => enqueue(&[prepare(request)?]),
+            _ => enqueue(&requests.iter().map(prepare).collect::<Result<Vec<_>>>()?),
+        }
+    }
+
+    /// The name of the built-in or the schedule that would serve this call on device memory. It
+    /// is known once the rank is bound to its GPU.
+    pub fn cuda_algorithm(&self, request: &Request) -> String {
+        let Some(engine) = self.cuda.engine.get() else { return "undecided".to_owned() };
+        let name = self.prepared(request).and_then(|prepared| engine.algorithm(&prepared));
+        name.unwrap_or_else(|error| error.to_string())
+    }
+
+    /// The path that the ranks agreed on, as `RINGFENCE_GPU` names it.
+    pub fn cuda_path(&self) -> Option<&'static str> {
+        self.cuda.engine.get().map(Engine::path)
+    }
+
+    /// Whether calls that were enqueued outside graphs have yet to finish.
+    pub fn cuda_is_busy(&self) -> bool {
+        self.cuda.engine.get().is_some_and(Engine::is_busy)
+    }
+
+    fn device_for(&self, requests: &[Request]) -> usize {
+        let inputs = requests
+            .iter()
+            .filter(|request| request.has_input(self.rank()))
+            .map(|request| &request.input);
+        let outputs = requests
+            .iter()
+            .filter(|request| request.has_output(self.rank()))
+            .map(|request| &request.output);
+        let mut spans = inputs.chain(outputs).flat_map(|blocks| blocks.spans());
+        spans.find_map(|span| device_of(span.address)).or_else(current_device).unwrap_or(0)
+    }
+
+    #[inline]
+    fn cuda_engine(&self, device: impl FnOnce() -> usize) -> Result<&Engine> {
+        if let Some(engine) = self.cuda.engine.get() {
+            return Ok(engine);
+        }
+        if self.group().size() != self.size() {
+            let why = "passed GPU memory, but the communicator spans hosts";
+            return Err(self.engine.fail_here(ErrorKind::InvalidArgument, why));
+        }
+        let _starting = self.cuda.starting.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.cuda.engine.get() {
+            Some(engine) => Ok(engine),
+            None => {
+                let engine = Engine::open(self.group(), device(), &*self.engine.interrupt)?;
+                Ok(self.cuda.engine.get_or_init(|| engine))
+            }
+        }
+    }
+}

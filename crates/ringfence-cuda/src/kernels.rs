@@ -1,0 +1,85 @@
+//! The committed PTX, which the driver compiles for the GPU at hand.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int};
+use std::marker::PhantomData;
+use std::sync::Mutex;
+
+use ringfence_proto::Result;
+
+use crate::driver::{Driver, Handle, Outcome, device_error};
+use crate::{Device, abi, lock};
+
+pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
+/// The PTX's target: the first GPUs with acquire and release accesses.
+const OLDEST_ARCHITECTURE: u32 = 70;
+
+/// A kernel whose one argument is an `A`.
+pub(crate) struct Kernel<A> {
+    driver: &'static Driver,
+    function: Handle,
+    threads: u32,
+    argument: PhantomData<fn(A)>,
+}
+
+pub(crate) struct Kernels {
+    pub collective: Kernel<abi::Collective>,
+    pub solo: Kernel<abi::Solo>,
+    pub exchange: Kernel<abi::Exchange>,
+}
+
+impl Kernels {
+    /// Loads every kernel now, since a later load would wait for streams that wait for peers.
+    pub fn load(device: &Device) -> Result<&'static Self> {
+        static LOADED: Mutex<BTreeMap<usize, &Kernels>> = Mutex::new(BTreeMap::new());
+        let mut loaded = lock(&LOADED);
+        if let Some(kernels) = loaded.get(&device.ordinal()) {
+            return Ok(kernels);
+        }
+        let architecture = device.architecture()?;
+        if architecture < OLDEST_ARCHITECTURE {
+            return Err(device_error(format!(
+                "GPU {} ({}, sm_{architecture}) is too old: ringfence needs \
+                 sm_{OLDEST_ARCHITECTURE} (Volta) or newer",
+                device.ordinal(),
+                device.name()?,
+            )));
+        }
+        let (driver, _current, mut module) = (device.driver, device.enter()?, 0);
+        // SAFETY: the text ends in a zero, and the module is never unloaded.
+        unsafe { driver.cuModuleLoadData(&mut module, PTX.as_ptr().cast())? };
+        let kernels = Self {
+            collective: Kernel::find(driver, module, c"collective")?,
+            solo: Kernel::find(driver, module, c"solo")?,
+            exchange: Kernel::find(driver, module, c"exchange")?,
+        };
+        Ok(loaded.entry(device.ordinal()).or_insert(Box::leak(Box::new(kernels))))
+    }
+}
+
+impl<A> Kernel<A> {
+    fn find(driver: &'static Driver, module: Handle, name: &CStr) -> Outcome<Self> {
+        // A kernel's launch bound is the size of block that it was written for.
+        const MAX_THREADS_PER_BLOCK: c_int = 0;
+        let (mut function, mut threads) = (0, 0);
+        // SAFETY: the module is loaded, and each call writes one value.
+        unsafe {
+            driver.cuModuleGetFunction(&mut function, module, name.as_ptr())?;
+            driver.cuFuncGetAttribute(&mut threads, MAX_THREADS_PER_BLOCK, function)?;
+        }
+        Ok(Self { driver, function, threads: threads as u32, argument: PhantomData })
+    }
+
+    /// # Safety
+    /// The kernel's context is current and `stream` belongs to it. All memory that `argument`
+    /// names stays valid until the kernel ends.
+    #[inline]
+    pub unsafe fn launch(&self, [x, y]: [u32; 2], argument: &A, stream: Handle) -> Outcome {
+        let mut arguments = [std::ptr::from_ref(argument).cast()];
+        let (function, threads, arguments) = (self.function, self.threads, arguments.as_mut_ptr());
+        // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
+        unsafe {
+            self.driver.cuLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, arguments, 0)
+        }
+    }
+}

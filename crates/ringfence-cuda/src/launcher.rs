@@ -1,0 +1,149 @@
+//! Turns one rank's calls into work on a stream.
+
+mod exchange;
+mod gated;
+mod spinning;
+
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use ringfence_host::Prepared;
+use ringfence_proto::{CallKind, Request, Result};
+
+use crate::abi::{Arithmetic, QUEUES};
+use crate::board::read;
+use crate::buffers::Buffers;
+use crate::catalog::Catalog;
+use crate::order::{COLLECTIVES, Lane, Order};
+use crate::patience::{Patience, nap};
+use crate::program::{Programs, Scope};
+use crate::sharing::Sharing;
+use crate::site::{Path, Site};
+
+/// A collective whose buffers have been checked.
+struct Job<'a> {
+    prepared: &'a Prepared,
+    buffers: Buffers,
+    arithmetic: Arithmetic,
+    lane: Lane,
+}
+
+impl Job<'_> {
+    /// The length of the longest block. Only in all-to-all-v may ranks differ on it.
+    #[inline]
+    fn block_bytes(&self) -> u64 {
+        let call = &self.prepared.call;
+        match call.kind {
+            CallKind::AllToAllV => self.buffers.longest(),
+            _ => call.count * call.dtype.size() as u64,
+        }
+    }
+}
+
+pub(crate) struct Launcher {
+    pub sharing: Sharing,
+    order: Order,
+    catalog: Catalog,
+    programs: Programs,
+    /// The gated calls so far.
+    gated_calls: u64,
+    /// The totals when the GPU was last seen to have finished everything.
+    settled: [u64; QUEUES],
+    tune: [u64; 3],
+    pub site: Site,
+}
+
+impl Launcher {
+    pub fn new(site: Site) -> Result<Self> {
+        let scope = match site.path {
+            Path::Gated => Scope { rank: None, work_bytes: site.layout.solo_stripe() },
+            _ => Scope { rank: Some(site.team.rank), work_bytes: site.layout.half_stripe() },
+        };
+        use crate::settings::tune;
+        Ok(Self {
+            sharing: Sharing::new(&site.board, &site.device),
+            order: Order::new(&site.device, site.team.watch.local),
+            catalog: Catalog::new(site.rank(), site.ranks()),
+            programs: Programs::new(&site.device, scope)?,
+            gated_calls: 0,
+            settled: [0; QUEUES],
+            tune: [tune("ONE_SHOT", 256 << 10), tune("GRAIN", 4096), tune("SOLO", 2)],
+            site,
+        })
+    }
+
+    /// Enqueues the collectives in order, and then all sends and receives together.
+    ///
+    /// # Safety
+    /// As for [`crate::Engine::enqueue`].
+    #[inline]
+    pub unsafe fn enqueue(
+        &mut self,
+        calls: &[(&Request, Prepared)],
+        stream: usize,
+        patience: Patience<'_>,
+    ) -> Result<()> {
+        let (device, rank, ranks) = (self.site.device, self.site.rank(), self.site.ranks());
+        let _current = device.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        let lane = unsafe { Lane::of(device.driver, stream)? };
+        let _relaxed = lane.is_captured().then(|| device.relax_capture()).transpose()?;
+        self.sharing.follow_all(false);
+
+        let mut messages = Vec::new();
+        for (request, prepared) in calls {
+            let buffers = Buffers::check(request, rank, ranks, &device)?;
+            if request.kind.is_point_to_point() {
+                messages.push(self.message(request, &prepared.call, &buffers)?);
+                continue;
+            }
+            let arithmetic = Arithmetic::of(request, ranks, self.site.is_tuned());
+            let job = Job { prepared, buffers, arithmetic, lane };
+            self.order.join(COLLECTIVES, lane)?;
+            // SAFETY: the buffers were checked, and the caller keeps them for the stream.
+            let blocks = unsafe {
+                if self.site.path == Path::Gated {
+                    self.run_gated(&job, patience)
+                } else {
+                    self.run_spinning(&job)
+                }
+            };
+            self.order.leave(COLLECTIVES, lane, blocks?)?;
+        }
+        if !messages.is_empty() {
+            // SAFETY: as above.
+            unsafe { self.exchange(messages, lane)? };
+        }
+        Ok(())
+    }
+
+    /// Whether all that was enqueued outside graphs has finished.
+    pub fn is_idle(&mut self) -> Result<bool> {
+        let (site, totals) = (&self.site, self.order.totals());
+        if totals == self.settled {
+            return Ok(true);
+        }
+        // Our stream may share a hardware queue with one that waits for a peer.
+        if !site.stream.is_idle()? {
+            return Ok(false);
+        }
+        let counts = &site.board.pinned().finished[site.rank()];
+        let (_current, _relaxed) = (site.device.enter()?, site.device.relax_capture()?);
+        let (to, bytes) = (AtomicU64::as_ptr(&counts[0]).cast(), size_of_val(counts));
+        // SAFETY: both ranges hold a count for each queue, and outlive the stream.
+        unsafe {
+            site.device.driver.cuMemcpyDtoHAsync_v2(
+                to,
+                site.team.watch.local,
+                bytes,
+                site.stream.handle(),
+            )?
+        };
+        let began = Instant::now();
+        while !site.stream.is_idle()? && began.elapsed() < Duration::from_millis(20) {
+            nap(began);
+        }
+        self.settled = read(counts);
+        Ok(self.settled == totals)
+    }
+}

@@ -1,0 +1,201 @@
+//! Collectives in which each rank runs a kernel of its own.
+//!
+//! A short call is a one-shot. For a longer one, each rank offers its buffers if its peers have
+//! mapped them. The kernels run the direct plan if all did, and the staged plan otherwise.
+
+use std::time::{Duration, Instant};
+
+use ringfence_host::Prepared;
+use ringfence_plan::Placement;
+use ringfence_proto::{Call, CallKind, Result};
+
+use super::{Job, Launcher};
+use crate::abi::{self, ROW_BYTES};
+use crate::buffers::{Buffers, Checked, Piece};
+use crate::patience::nap;
+use crate::pointer::Allocation;
+use crate::program::Source;
+use crate::route::Tuned;
+use crate::sharing::Sharing;
+use crate::site::{Path, Site};
+
+/// A graph keeps the offers that it was captured with, so they are worth a short wait.
+const MAPPING_PATIENCE: Duration = Duration::from_millis(200);
+
+impl Launcher {
+    /// Returns the number of blocks launched.
+    ///
+    /// # Safety
+    /// The job's buffers stay valid until its stream has passed the call.
+    #[inline]
+    pub(super) unsafe fn run_spinning(&mut self, job: &Job<'_>) -> Result<u32> {
+        let (site, Job { prepared, buffers, .. }) = (&self.site, job);
+        let (call, layout, bytes) = (&prepared.call, &site.layout, job.block_bytes());
+        let mut launch = abi::Collective {
+            call: fingerprint(prepared),
+            varied: (call.kind == CallKind::AllToAllV).into(),
+            inboxes: layout.inboxes as u32,
+            work: layout.work,
+            stripe: 2 * layout.half_stripe(),
+            arithmetic: job.arithmetic,
+            team: abi::Team { counted: (!job.lane.is_captured()).into(), ..site.team },
+            ..Default::default()
+        };
+        (0..buffers.blocks).for_each(|block| launch.peers[block].side = buffers.side(block));
+
+        let (mut blocks, choices) =
+            (grid(site, call, bytes, self.tune[1]), self.catalog.choices(call)?);
+        let one_shot = one_shot_tile(site, call, self.tune).zip(choices.one_shot.as_ref());
+        if let Some(schedule) = &prepared.schedule {
+            launch.program =
+                self.programs.get(Source::Schedule(schedule), call, bytes, job.lane)?;
+            blocks = blocks
+                .min(bytes.div_ceil(u64::from(launch.program.chunks_per_block) * ROW_BYTES).max(1)
+                    as u32);
+        } else if let Some((tile, tuned)) = one_shot {
+            launch.one_shot_tile = tile;
+            follow(&mut launch, tuned, job);
+            offer(&mut launch, tuned, buffers, site.rank(), |_, piece| Some(piece.address));
+        } else {
+            launch.program =
+                self.programs.get(Source::Builtin(&choices.staged), call, bytes, job.lane)?;
+            if let Some(tuned) =
+                choices.direct(prepared.placement).filter(|_| may_be_direct(site, call))
+            {
+                follow(&mut launch, tuned, job);
+                launch.offered = offer_to_all(&mut launch, tuned, job, &mut self.sharing).into();
+            }
+        }
+        // SAFETY: the launch names only the site's memory and the job's buffers.
+        unsafe { site.kernels.collective.launch([blocks, 1], &launch, job.lane.stream)? };
+        Ok(blocks)
+    }
+
+    /// The name of the plan that serves a call on memory that peers can map.
+    pub fn algorithm(&mut self, prepared: &Prepared) -> Result<String> {
+        let (site, call) = (&self.site, &prepared.call);
+        let choices = self.catalog.choices(call)?;
+        let direct = match site.path {
+            Path::Gated => site.is_tuned(),
+            _ => may_be_direct(site, call) && choices.direct(prepared.placement).is_some(),
+        };
+        Ok(match &prepared.schedule {
+            Some(schedule) => schedule.plan().name.clone(),
+            None if call.kind.is_point_to_point() => "stream".to_owned(),
+            None if site.path != Path::Gated && one_shot_tile(site, call, self.tune).is_some() => {
+                "one-shot".to_owned()
+            }
+            None if direct => "direct".to_owned(),
+            None => choices.staged.plan().name.clone(),
+        })
+    }
+}
+
+/// A schedule's two placements may compile to different waves, so ranks must use the same one.
+#[inline]
+fn fingerprint(Prepared { call, schedule, .. }: &Prepared) -> [u64; 3] {
+    let in_place =
+        schedule.as_ref().is_some_and(|plan| plan.plan().placement == Placement::InPlace);
+    Call { schedule: call.schedule.wrapping_add(2 * u32::from(in_place)), ..*call }.fingerprint()
+}
+
+#[inline]
+fn may_be_direct(site: &Site, call: &Call) -> bool {
+    site.is_tuned() && site.shares_buffers() && !call.premultiplied
+}
+
+/// The number of blocks, which depends only on what ranks agree on.
+#[inline]
+fn grid(site: &Site, call: &Call, bytes: u64, grain: u64) -> u32 {
+    let copies = match call.kind {
+        CallKind::AllToAllV => return site.layout.blocks,
+        CallKind::AllGather | CallKind::AllToAll | CallKind::Gather => site.ranks() as u64,
+        _ => 1,
+    };
+    (bytes * copies).div_ceil(grain).clamp(1, site.layout.blocks.into()) as u32
+}
+
+/// Each block's share of the columns, if the call is short enough for a one-shot.
+#[inline]
+fn one_shot_tile(site: &Site, call: &Call, tune: [u64; 3]) -> Option<u32> {
+    let (bytes, ranks) = (call.count * call.dtype.size() as u64, site.ranks() as u64);
+    if !site.is_tuned()
+        || call.premultiplied
+        || call.kind == CallKind::AllToAllV
+        || bytes > tune[0] / ranks
+    {
+        return None;
+    }
+    let tile =
+        bytes.div_ceil(grid(site, call, bytes, tune[1]).into()).max(1).next_multiple_of(ROW_BYTES);
+    (tile * ranks <= site.layout.half_stripe()).then_some(tile as u32)
+}
+
+#[inline]
+fn follow(launch: &mut abi::Collective, tuned: &Tuned, job: &Job<'_>) {
+    launch.route = tuned.route;
+    launch.fold_bytes = match job.prepared.call.kind {
+        // Its blocks may differ in length.
+        CallKind::ReduceScatter => job.buffers.output.block(0).bytes,
+        kind if kind.has_blocks() => job.block_bytes(),
+        _ => Piece { address: 0, bytes: job.block_bytes() }.share(tuned.class, tuned.chunks).bytes,
+    };
+}
+
+/// Tells `peer` where the chunks are that it touches. False if `locate` finds no address for one.
+#[inline]
+fn offer(
+    launch: &mut abi::Collective,
+    tuned: &Tuned,
+    buffers: &Buffers,
+    peer: usize,
+    mut locate: impl FnMut(Option<&Allocation>, Piece) -> Option<u64>,
+) -> bool {
+    let mut address = |buffer: &Checked, chunk: Option<u32>| {
+        let Some(chunk) = chunk else { return Some(0) };
+        let (block, piece) = match buffers.blocks {
+            1 => (0, buffer.block(0).share(chunk, tuned.chunks)),
+            _ => (chunk as usize, buffer.block(chunk as usize)),
+        };
+        if piece.bytes == 0 { Some(0) } else { locate(buffer.home(block), piece) }
+    };
+    let touched = tuned.touched[peer];
+    let (input, output) =
+        (address(&buffers.input, touched.input), address(&buffers.output, touched.output));
+    let entry = &mut launch.peers[peer];
+    (entry.offered_input, entry.offered_output) = (input.unwrap_or(0), output.unwrap_or(0));
+    input.is_some() && output.is_some()
+}
+
+#[inline]
+fn offer_to_all(
+    launch: &mut abi::Collective,
+    tuned: &Tuned,
+    job: &Job<'_>,
+    sharing: &mut Sharing,
+) -> bool {
+    let mut began = None;
+    loop {
+        let (mut offered, mut hopeless) = (true, false);
+        for peer in 0..tuned.touched.len() {
+            let is_own = peer == launch.team.rank as usize;
+            offered &= offer(launch, tuned, &job.buffers, peer, |home, piece| {
+                if is_own {
+                    return Some(piece.address);
+                }
+                let slot = sharing.export(home?);
+                hopeless |= slot.is_none();
+                sharing.offer(slot?, piece.address, peer)
+            });
+        }
+        if offered || hopeless || !job.lane.is_captured() {
+            return offered;
+        }
+        let began = *began.get_or_insert_with(Instant::now);
+        if began.elapsed() > MAPPING_PATIENCE {
+            return false;
+        }
+        nap(began);
+        sharing.follow_all(false);
+    }
+}

@@ -1,0 +1,111 @@
+//! How an arena, the memory of one rank that every kernel reaches, is divided.
+//!
+//! In order: the poison word and the probe bytes, an inbox for each block and peer, a link for
+//! each lane and peer, the lanes' FIFOs, and the work area.
+
+use crate::abi::{FIFO_SLOTS, INBOX_BYTES, LINK_BYTES, MAX_BLOCKS, MAX_LANES, ROW_BYTES};
+use crate::settings::tune;
+
+pub(crate) const DEVICE_ARENA_BYTES: usize = 54 << 20;
+/// Where each rank writes one byte of each arena, to see that it arrives.
+pub(crate) const PROBES: u64 = 64;
+/// Enough to fill a link between GPUs, and few enough to leave the rest for compute.
+const BLOCKS_ACROSS_GPUS: u32 = 32;
+
+/// The same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub multiprocessors: u32,
+    /// The most blocks in a collective, and lanes in a connection. A kernel waits for its
+    /// counterparts, so those of all ranks on a GPU must fit on it together.
+    pub blocks: u32,
+    pub lanes: u32,
+    pub inboxes: u64,
+    pub links: u64,
+    /// All before this offset starts at zero.
+    pub fifos: u64,
+    pub slot_bytes: u64,
+    pub work: u64,
+    pub work_bytes: u64,
+}
+
+impl Layout {
+    /// `sharers` is the most ranks on any one GPU.
+    pub fn new(
+        ranks: usize,
+        sharers: u32,
+        multiprocessors: u32,
+        one_gpu: bool,
+        bytes: usize,
+    ) -> Self {
+        let (ranks, bytes) = (ranks as u64, bytes as u64);
+        let most = |limit: usize| if one_gpu { limit as u32 } else { BLOCKS_ACROSS_GPUS };
+        let blocks = (multiprocessors * tune("BLOCKS", 100) as u32 / 100 / sharers)
+            .clamp(1, most(MAX_BLOCKS));
+        // Four of the smaller blocks fit on a multiprocessor, and a rank has two connections a peer.
+        let lanes = (4 * multiprocessors / (2 * ranks as u32 * sharers)).clamp(1, most(MAX_LANES));
+        let all_lanes = ranks * u64::from(lanes);
+
+        let inboxes = INBOX_BYTES;
+        let links = inboxes + u64::from(blocks) * ranks * INBOX_BYTES;
+        let fifos = (links + all_lanes * LINK_BYTES).next_multiple_of(ROW_BYTES);
+        let slot_bytes = whole_rows(bytes * 3 / 10 / (all_lanes * FIFO_SLOTS));
+        let work = fifos + all_lanes * FIFO_SLOTS * slot_bytes;
+        Self {
+            multiprocessors,
+            blocks,
+            lanes,
+            inboxes,
+            links,
+            fifos,
+            slot_bytes,
+            work,
+            work_bytes: bytes - work,
+        }
+    }
+
+    /// Each half of a block's part of the work area, where ranks run their own kernels.
+    #[inline]
+    pub fn half_stripe(&self) -> u64 {
+        whole_rows(self.work_bytes / u64::from(2 * self.blocks))
+    }
+
+    /// Where ranks use gates, the work area holds staged input, staged output and the kernel's
+    /// working space, each this long.
+    pub fn third(&self) -> u64 {
+        whole_rows(self.work_bytes / 3)
+    }
+
+    /// Each block's part of the last third.
+    pub fn solo_stripe(&self) -> u64 {
+        whole_rows(self.third() / u64::from(self.multiprocessors))
+    }
+}
+
+pub(crate) fn whole_rows(bytes: u64) -> u64 {
+    bytes / ROW_BYTES * ROW_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::abi::MAX_RANKS;
+    use crate::board::QUARTER_BYTES;
+
+    #[test]
+    fn every_part_fits_and_none_is_empty() {
+        for ranks in 1..=MAX_RANKS {
+            for (sharers, one_gpu) in [(1, false), (ranks as u32, true), (ranks as u32, false)] {
+                for (multiprocessors, bytes) in
+                    [(16, QUARTER_BYTES), (132, QUARTER_BYTES), (188, DEVICE_ARENA_BYTES)]
+                {
+                    let layout = Layout::new(ranks, sharers, multiprocessors, one_gpu, bytes);
+                    let stripes = 2 * u64::from(layout.blocks) * layout.half_stripe();
+                    assert!(layout.work + stripes <= bytes as u64 && layout.work % ROW_BYTES == 0);
+                    assert!(layout.slot_bytes > 0 && layout.solo_stripe() > 0, "{layout:?}");
+                    assert!(layout.half_stripe() >= ranks as u64 * ROW_BYTES, "{layout:?}");
+                }
+            }
+        }
+    }
+}

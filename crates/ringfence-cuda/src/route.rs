@@ -1,0 +1,191 @@
+//! Recognises the verified plans that the tuned kernels run.
+//!
+//! In both shapes a rank makes one fold, or one copy from every rank. A *one-shot* plan stages
+//! its input, meets, and reads what the peers staged. A *direct* one works on the peers' own
+//! buffers between two meetings.
+
+use ringfence_plan::{Address, Buffer, Verified};
+use ringfence_proto::{Rounds, Transfer};
+
+use crate::abi::Route;
+
+/// The chunk of one rank's input, and of its output, that some rank touches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Touched {
+    pub input: Option<u32>,
+    pub output: Option<u32>,
+}
+
+/// One rank's part of a plan that matched.
+#[derive(Debug)]
+pub(crate) struct Tuned {
+    pub route: Route,
+    /// What each rank touches of this rank's buffers, apart from the outputs of this rank's copies.
+    pub touched: Vec<Touched>,
+    /// The chunk whose length the fold has.
+    pub class: u32,
+    pub chunks: u32,
+    /// Every rank's moves. Where the plan is direct, they are independent.
+    pub transfers: Vec<Transfer>,
+}
+
+impl Tuned {
+    /// `None` unless every rank's part has the shape, so that all ranks decide alike.
+    pub fn of(verified: &Verified, rank: usize, direct: bool) -> Option<Self> {
+        let ranks = verified.plan().ranks.len();
+        let parts: Vec<_> =
+            (0..ranks).map(|rank| Rounds::of(verified, rank)).collect::<Option<_>>()?;
+        let mut touched = vec![vec![Touched::default(); ranks]; ranks];
+        let (mut routes, mut moves, mut tails) = (Vec::new(), Vec::new(), Vec::new());
+        for (owner, part) in parts.iter().enumerate() {
+            let (staging, own) = match (part.rounds.as_slice(), direct) {
+                ([staging, own], false) => (staging, own),
+                ([staging, own, after], true) if staging.is_empty() && after.is_empty() => {
+                    (staging, own)
+                }
+                // A rank's one move, on memory that no other writes, may as well come earlier.
+                ([staging, before, own], true) if staging.is_empty() && before.is_empty() => {
+                    tails.push(owner);
+                    (staging, own)
+                }
+                _ => return None,
+            };
+            let route = route(owner as u32, ranks, staging, own, direct)?;
+            for transfer in own {
+                let destinations = transfer.destinations.iter().filter(|_| route.pulls == 0);
+                for address in transfer.sources.iter().chain(destinations) {
+                    let touched = &mut touched[address.rank as usize][owner];
+                    match address.buffer {
+                        Buffer::Input => touched.input = Some(address.chunk),
+                        Buffer::Output => touched.output = Some(address.chunk),
+                        _ => {}
+                    }
+                }
+            }
+            routes.push(route);
+            moves.push(own);
+        }
+        for owner in tails {
+            let alone = (routes[owner].sources | routes[owner].destinations) == 1 << owner;
+            let written = |peer: usize| peer != owner && touched[owner][peer].output.is_some();
+            if !alone || (0..ranks).any(written) {
+                return None;
+            }
+        }
+        Some(Self {
+            route: routes[rank],
+            touched: touched.swap_remove(rank),
+            class: moves[rank].first().map_or(0, |transfer| transfer.class),
+            chunks: verified.plan().chunks,
+            transfers: moves.into_iter().flatten().cloned().collect(),
+        })
+    }
+}
+
+fn route(
+    rank: u32,
+    ranks: usize,
+    staging: &[Transfer],
+    moves: &[Transfer],
+    direct: bool,
+) -> Option<Route> {
+    let mut route = Route::default();
+    for transfer in staging {
+        let (from, to) = as_copy(transfer)?;
+        (from.buffer == Buffer::Input && from.chunk == to.chunk).then_some(())?;
+        route.staged |= 1_u32.checked_shl(from.chunk)?;
+    }
+
+    let mut slot = None;
+    for source in moves.iter().flat_map(|transfer| &transfer.sources) {
+        let fits = match source.buffer {
+            Buffer::Input => direct || source.rank == rank,
+            Buffer::Shared => {
+                !direct && source.rank != rank && *slot.get_or_insert(source.chunk) == source.chunk
+            }
+            _ => false,
+        };
+        fits.then_some(())?;
+    }
+    route.slot = slot.unwrap_or(0);
+    let is_writable = |to: &Address| to.buffer == Buffer::Output && (direct || to.rank == rank);
+    moves.iter().flat_map(|transfer| &transfer.destinations).all(is_writable).then_some(())?;
+
+    let pulled = |transfer: &Transfer| {
+        as_copy(transfer)
+            .filter(|(from, to)| (to.rank, to.chunk) == (rank, from.rank))
+            .map(|(from, _)| 1 << from.rank)
+    };
+    let pulls = moves.iter().try_fold(0_u32, |all, transfer| Some(all | pulled(transfer)?));
+    match (moves, pulls) {
+        (_, Some(sources)) if moves.len() == ranks && sources.count_ones() as usize == ranks => {
+            Some(Route { sources, destinations: 1 << rank, pulls: 1, ..route })
+        }
+        ([fold], _) => Some(Route {
+            sources: run_of(&fold.sources)?,
+            destinations: run_of(&fold.destinations)?,
+            ..route
+        }),
+        ([], _) => Some(route),
+        _ => None,
+    }
+}
+
+fn as_copy(transfer: &Transfer) -> Option<(Address, Address)> {
+    match (transfer.sources.as_slice(), transfer.destinations.as_slice()) {
+        (&[from], &[to]) => Some((from, to)),
+        _ => None,
+    }
+}
+
+/// A bit for each operand's rank, if the ranks count upward by one.
+fn run_of(operands: &[Address]) -> Option<u32> {
+    let consecutive = operands.windows(2).all(|pair| pair[0].rank + 1 == pair[1].rank);
+    consecutive.then(|| operands.iter().fold(0, |all, address| all | 1 << address.rank))
+}
+
+#[cfg(test)]
+mod tests {
+    use ringfence_plan::builtin::{Algorithm, Shape, generate};
+    use ringfence_plan::{Action, Collective, Placement, Plan, verify};
+    use ringfence_proto::CallKind;
+
+    use super::*;
+
+    fn plan(collective: Collective, algorithm: Algorithm, ranks: u32) -> Plan {
+        let placement = Placement::OutOfPlace;
+        generate(Shape { collective, algorithm, placement, ranks, root: ranks / 2 }).unwrap()
+    }
+
+    #[test]
+    fn every_one_shot_and_direct_built_in_matches() {
+        for collective in CallKind::ALL.iter().filter_map(|kind| kind.collective()) {
+            for (ranks, algorithm) in [1, 2, 3, 32]
+                .into_iter()
+                .flat_map(|n| [(n, Algorithm::OneShot), (n, Algorithm::Direct)])
+            {
+                let verified = verify(plan(collective, algorithm, ranks)).unwrap();
+                let direct = algorithm == Algorithm::Direct;
+                assert!(
+                    Tuned::of(&verified, 0, direct).is_some(),
+                    "{collective:?} {algorithm:?} {ranks}"
+                );
+                assert!(Tuned::of(&verified, 0, !direct).is_none());
+            }
+        }
+    }
+
+    #[test]
+    fn a_right_plan_of_another_shape_does_not() {
+        let two_shot = verify(plan(Collective::AllReduce, Algorithm::TwoShot, 3)).unwrap();
+        assert!(Tuned::of(&two_shot, 0, true).is_none());
+
+        let mut reversed = plan(Collective::AllReduce, Algorithm::Direct, 3);
+        for step in &mut reversed.ranks[2].lanes[0] {
+            if let Action::Move(fold) = &mut step.action {
+                fold.sources.reverse();
+            }
+        }
+        assert!(Tuned::of(&verify(reversed).unwrap(), 0, true).is_none());
+    }
+}

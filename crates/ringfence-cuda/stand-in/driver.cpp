@@ -1,0 +1,288 @@
+// A stand-in for libcuda.so.1, so that the GPU code is tested on machines that have none.
+// Device memory is a memfd that ends at a guard page, and a stream is a thread.
+//
+//   c++ -std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread
+//       -Wl,-soname,libcuda.so.1 driver.cpp -o DIR/libcuda.so.1; export LD_LIBRARY_PATH=DIR
+//
+// STAND_IN_GPUS=N       how many GPUs there are; 1 by default
+// STAND_IN_MPS=1        claims to run under MPS
+// STAND_IN_NO_IPC=1     refuses to map another process's memory
+// STAND_IN_SM=NN        the compute capability; 90 by default
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "blocks.h"
+
+namespace {
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, CANNOT_MAP = 205, NOT_FOUND = 500, NOT_READY = 600 };
+constexpr size_t PAGE = 64 << 10, ALIGNMENT = 256, CAPACITY = 8ull << 30;
+using Task = std::function<void()>;
+using Recording = std::vector<Task>;
+using Lock = std::unique_lock<std::mutex>;
+
+int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+struct Stream {
+  std::mutex mutex;
+  std::condition_variable changed;
+  // The running task is still at the front.
+  std::deque<Task> tasks;
+  bool served = false;
+  std::shared_ptr<Recording> capture;
+
+  int push(Task task) {
+    Lock lock(mutex);
+    if (is_open(capture)) return capture->push_back(task), OK;
+    tasks.push_back(task);
+    if (!served) served = true, std::thread([this] { serve(); }).detach();
+    return changed.notify_all(), OK;
+  }
+
+  // An ended capture holds an empty task last.
+  static bool is_open(const std::shared_ptr<Recording> &capture) { return capture && (capture->empty() || capture->back()); }
+
+  void serve() {
+    Lock lock(mutex);
+    while (changed.wait_for(lock, std::chrono::milliseconds(50), [&] { return !tasks.empty(); })) {
+      Task &task = tasks.front();
+      lock.unlock(), task(), lock.lock();
+      tasks.pop_front(), changed.notify_all();
+    }
+    served = false;
+  }
+
+  int synchronize() {
+    Lock lock(mutex);
+    return changed.wait(lock, [&] { return tasks.empty(); }), OK;
+  }
+};
+
+struct Event {
+  std::shared_ptr<std::atomic<bool>> passed;
+  std::shared_ptr<Recording> capture;
+};
+
+struct Allocation {
+  u64 id, bytes;
+  // -1 for pinned host memory, and for another process's.
+  int file, device;
+  bool on_host;
+};
+
+struct IpcHandle {
+  u64 process, file, bytes, unused[5];
+};
+
+struct MemoryOp {
+  u64 operation, address, value, unused[3];
+};
+
+struct Kernel {
+  u32 threads;
+  Task (*bind)(const void *argument);
+};
+
+template <class Argument, void (*kernel)(Argument)> Task bind(const void *argument) {
+  return [copy = *(const Argument *)argument] { kernel(copy); };
+}
+
+// Never destroyed, since streams may outlive `main`.
+std::mutex &mutex = *new std::mutex;
+auto &allocations = *new std::map<u64, Allocation>;
+auto &streams = *new std::vector<Stream *>{new Stream};
+u64 allocated, last_id;
+// The GPU's ordinal plus one.
+thread_local u64 context;
+
+Stream *stream_of(u64 handle) {
+  Lock lock(mutex);
+  return handle <= 2 ? streams[0] : (Stream *)handle;
+}
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+int map(u64 *address, Allocation allocation, int file) {
+  size_t length = round_up(allocation.bytes, PAGE);
+  char *start = (char *)mmap(nullptr, length + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mmap(start, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != start) return OUT_OF_MEMORY;
+  *address = u64(start) + length - round_up(allocation.bytes, ALIGNMENT);
+  Lock lock(mutex);
+  allocation.id = ++last_id;
+  allocated += allocation.file >= 0 ? allocation.bytes : 0;
+  return allocations[*address] = allocation, OK;
+}
+
+int allocate(u64 *address, size_t bytes, bool on_host) {
+  if (!context) return INVALID_CONTEXT;
+  if (bytes > CAPACITY - allocated) return OUT_OF_MEMORY;
+  int file = memfd_create("stand-in", MFD_CLOEXEC);
+  if (ftruncate(file, round_up(bytes, PAGE))) return OUT_OF_MEMORY;
+  int status = map(address, {0, bytes, on_host ? -1 : file, int(context - 1), on_host}, file);
+  if (status == OK) memset((void *)*address, 0xcd, std::min<size_t>(bytes, 1 << 20));
+  if (on_host) close(file);
+  return status;
+}
+
+// Like the real driver, it first waits for every stream.
+int release(u64 address) {
+  Lock lock(mutex);
+  std::vector<Stream *> all = streams;
+  lock.unlock();
+  for (Stream *stream : all) stream->synchronize();
+  lock.lock();
+  auto found = allocations.extract(address);
+  if (!found) return INVALID_VALUE;
+  size_t bytes = found.mapped().bytes, length = round_up(bytes, PAGE);
+  munmap((char *)address + round_up(bytes, ALIGNMENT) - length, length + PAGE);
+  if (found.mapped().file >= 0) close(found.mapped().file), allocated -= bytes;
+  return OK;
+}
+
+std::pair<u64, Allocation> find(u64 address) {
+  Lock lock(mutex);
+  auto after = allocations.upper_bound(address);
+  if (after != allocations.begin() && address - (--after)->first < after->second.bytes) return *after;
+  return {};
+}
+
+int copy_bytes(u64 to, u64 from, size_t bytes, u64 stream) {
+  return stream_of(stream)->push([=] { memmove((void *)to, (void *)from, bytes); });
+}
+}  // namespace
+
+extern "C" {
+int cuInit(u32) { return setting("STAND_IN_GPUS", 1) > 0 ? OK : NO_DEVICE; }
+int cuDriverGetVersion(int *version) { return *version = 12000, OK; }
+int cuGetErrorString(int code, const char **text) { return *text = code == OUT_OF_MEMORY ? "out of memory" : "refused", OK; }
+int cuDeviceGetCount(int *count) { return *count = setting("STAND_IN_GPUS", 1), OK; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, OK; }
+int cuDeviceGetName(char *name, int length, int) { return strncpy(name, "Stand-in GPU", length), OK; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 1 + device, 16), OK; }
+int cuDeviceGetAttribute(int *value, int attribute, int) {
+  int sm = setting("STAND_IN_SM", 90);
+  std::map<int, int> known = {{16, 6}, {75, sm / 10}, {76, sm % 10}, {133, setting("STAND_IN_MPS", 0)}};
+  return *value = known[attribute], OK;
+}
+int cuDevicePrimaryCtxRetain(u64 *handle, int device) { return *handle = device + 1, OK; }
+int cuCtxGetCurrent(u64 *handle) { return *handle = context, OK; }
+int cuCtxSetCurrent(u64 handle) { return context = handle, OK; }
+int cuCtxGetDevice(int *device) { return *device = context - 1, context ? OK : INVALID_CONTEXT; }
+int cuCtxEnablePeerAccess(u64, u32) { return OK; }
+
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *free = CAPACITY - allocated, *total = CAPACITY, OK; }
+int cuMemAlloc_v2(u64 *address, size_t bytes) { return allocate(address, bytes, false); }
+int cuMemHostAlloc(u64 *address, size_t bytes, u32) { return allocate(address, bytes, true); }
+int cuMemFree_v2(u64 address) { return release(address); }
+int cuMemFreeHost(u64 address) { return release(address); }
+int cuMemHostRegister_v2(u64, size_t, u32) { return context ? OK : INVALID_CONTEXT; }
+int cuMemHostUnregister(u64) { return OK; }
+int cuMemHostGetDevicePointer_v2(u64 *device, u64 host, u32) { return *device = host, OK; }
+int cuMemGetAddressRange_v2(u64 *base, size_t *bytes, u64 address) {
+  auto [start, allocation] = find(address);
+  return *base = start, *bytes = allocation.bytes, start ? OK : NOT_FOUND;
+}
+int cuPointerGetAttributes(u32 count, const int *names, void **values, u64 address) {
+  auto [base, found] = find(address);
+  std::map<int, u64> known = {{2, found.on_host ? 1 : 2}, {7, found.id}, {9, found.device},
+                              {10, found.file >= 0},      {11, base},    {12, found.bytes}};
+  for (u32 i = 0; i < count; i++) *(u64 *)values[i] = base ? known[names[i]] : 0;
+  return OK;
+}
+int cuMemcpyHtoDAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return copy_bytes(to, from, bytes, stream); }
+int cuMemcpyDtoHAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return copy_bytes(to, from, bytes, stream); }
+int cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return copy_bytes(to, from, bytes, stream); }
+int cuMemsetD8Async(u64 to, u8 value, size_t bytes, u64 stream) {
+  return stream_of(stream)->push([=] { memset((void *)to, value, bytes); });
+}
+
+int cuIpcGetMemHandle(IpcHandle *handle, u64 address) {
+  auto [base, allocation] = find(address);
+  *handle = {u64(getpid()), u64(allocation.file), allocation.bytes};
+  return base == address && allocation.file >= 0 ? OK : INVALID_VALUE;
+}
+int cuIpcOpenMemHandle_v2(u64 *address, IpcHandle handle, u32) {
+  if (!context || handle.process == u64(getpid())) return INVALID_CONTEXT;
+  std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
+  int file = setting("STAND_IN_NO_IPC", 0) ? -1 : open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (file < 0) return CANNOT_MAP;
+  int status = map(address, {0, handle.bytes, -1, int(context - 1), false}, file);
+  return close(file), status;
+}
+int cuIpcCloseMemHandle(u64 address) { return release(address); }
+
+int cuStreamCreate(Stream **stream, u32) {
+  Lock lock(mutex);
+  return *stream = streams.emplace_back(new Stream), context ? OK : INVALID_CONTEXT;
+}
+int cuStreamDestroy_v2(u64) { return OK; }
+int cuStreamSynchronize(u64 stream) { return stream_of(stream)->synchronize(); }
+int cuStreamQuery(u64 handle) {
+  Stream *stream = stream_of(handle);
+  Lock lock(stream->mutex);
+  return stream->tasks.empty() ? OK : NOT_READY;
+}
+int cuStreamBatchMemOp_v2(u64 stream, u32 count, const MemoryOp *first, u32) {
+  if (count == 0 || count >= 256) return INVALID_VALUE;
+  return stream_of(stream)->push([operations = std::vector<MemoryOp>(first, first + count)] {
+    for (auto [operation, address, value, _] : operations) {
+      if (operation == 2) __atomic_store_n((u32 *)address, value, __ATOMIC_RELEASE);
+      if (operation == 5) store_release((u64 *)address, value, true);
+      while (operation == 4 && load_acquire((u64 *)address, true) < value) usleep(50);
+    }
+  });
+}
+
+int cuEventCreate(Event **event, u32) { return *event = new Event, OK; }
+int cuEventDestroy_v2(Event *event) { return delete event, OK; }
+int cuEventRecord(Event *event, u64 handle) {
+  Stream *stream = stream_of(handle);
+  *event = {std::make_shared<std::atomic<bool>>(), Stream::is_open(stream->capture) ? stream->capture : nullptr};
+  return stream->push([passed = event->passed] { *passed = true; });
+}
+// A graph runs in the order of its capture, which respects every event.
+int cuStreamWaitEvent(u64 stream, Event *event, u32) {
+  if (event->capture) return stream_of(stream)->capture = event->capture, OK;
+  return stream_of(stream)->push([passed = event->passed] {
+    while (passed && !*passed) usleep(50);
+  });
+}
+
+int cuThreadExchangeStreamCaptureMode(int *) { return OK; }
+int cuStreamBeginCapture_v2(u64 stream, int) { return stream_of(stream)->capture = std::make_shared<Recording>(), OK; }
+int cuStreamGetCaptureInfo_v2(u64 stream, int *status, u64 *id, u64, u64, u64) {
+  auto &capture = stream_of(stream)->capture;
+  return *status = Stream::is_open(capture), *id = u64(capture.get()), OK;
+}
+int cuStreamEndCapture(u64 stream, Recording **graph) {
+  Recording &capture = *stream_of(stream)->capture;
+  return *graph = new Recording(capture), capture.emplace_back(), OK;
+}
+int cuGraphInstantiateWithFlags(Recording **executable, Recording *graph, u64) { return *executable = new Recording(*graph), OK; }
+int cuGraphLaunch(Recording *executable, u64 stream) {
+  for (Task &task : *executable) stream_of(stream)->push(task);
+  return OK;
+}
+int cuGraphExecDestroy(Recording *executable) { return delete executable, OK; }
+int cuGraphDestroy(Recording *graph) { return delete graph, OK; }
+
+int cuModuleLoadData(u64 *module, const char *) { return *module = 1, OK; }
+int cuModuleGetFunction(const Kernel **function, u64, const char *name) {
+  static const auto &kernels = *new std::map<std::string, Kernel>{
+      {"collective", {THREADS, bind<Collective, collective>}},
+      {"solo", {THREADS, bind<Solo, solo>}},
+      {"exchange", {EXCHANGE_THREADS, bind<Exchange, exchange>}}};
+  return kernels.count(name) ? (*function = &kernels.at(name), OK) : NOT_FOUND;
+}
+int cuFuncGetAttribute(int *value, int, const Kernel *function) { return *value = function->threads, OK; }
+int cuLaunchKernel(const Kernel *function, u32 x, u32 y, u32, u32 threads, u32, u32, u32, u64 stream, void **arguments, u64) {
+  if (!context || x * y == 0) return INVALID_VALUE;
+  return stream_of(stream)->push([=, kernel = function->bind(arguments[0])] { run_grid(kernel, threads, {x, y}); });
+}
+}
