@@ -5,6 +5,7 @@ mod on_stream;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use ringfence_cuda::{Engine, current_device, device_of};
+use ringfence_host::Prepared;
 
 use crate::raw::Request;
 use crate::{Communicator, ErrorKind, Result};
@@ -49,7 +50,10 @@ impl Communicator {
             // SAFETY: the caller's promises are passed on unchanged.
             unsafe { engine.enqueue(calls, stream, &*self.engine.interrupt) }
         };
-        let prepare = |request| Ok((request, self.prepared(request)?));
+        let prepare = |request| {
+            let (call, placement, schedule) = self.prepare(request)?;
+            Ok((request, Prepared { call, placement, schedule }))
+        };
         match requests {
             [] => self.engine.check_open(),
             [request] => enqueue(&[prepare(request)?]),
@@ -61,8 +65,14 @@ impl Communicator {
     /// is known once the rank is bound to its GPU.
     pub fn cuda_algorithm(&self, request: &Request) -> String {
         let Some(engine) = self.cuda.engine.get() else { return "undecided".to_owned() };
-        let name = self.prepared(request).and_then(|prepared| engine.algorithm(&prepared));
-        name.unwrap_or_else(|error| error.to_string())
+        request.validate(self.rank(), self.size()).map_or_else(
+            |why| why,
+            |(call, placement)| {
+                let prepared =
+                    Prepared { call, placement, schedule: self.schedules.select(&call, placement) };
+                engine.algorithm(&prepared).unwrap_or_else(|error| error.to_string())
+            },
+        )
     }
 
     /// The path that the ranks agreed on, as `RINGFENCE_GPU` names it.
