@@ -68,7 +68,7 @@ pub fn main(args: Args) -> Outcome {
             ran => Ok(ran?),
         };
     }
-    if args.ranks.is_none()
+    if args.ranks.is_none_or(mpirun_started)
         && let Some(all) = Communicator::from_env(Options::new()).map_err(Stop::failure)?
     {
         return Ok(Session::run(&args, &sweep(all.size())?, &all, plot)?);
@@ -76,6 +76,12 @@ pub fn main(args: Args) -> Outcome {
     let ranks = args.ranks.or(schedule.as_ref().map(Schedule::ranks)).unwrap_or(2);
     check_machine(&args, &sweep(ranks)?, ranks)?;
     launch(ranks)
+}
+
+/// Whether the processes that `--ranks` asks for are there already, this being one of them.
+fn mpirun_started(ranks: usize) -> bool {
+    let says_so = |name| env::var(name).is_ok_and(|size| size == ranks.to_string());
+    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().any(says_so)
 }
 
 /// Finds what would stop every rank, so as to say it once and at once.

@@ -22,6 +22,8 @@ use self::relay::Streams;
 const MAX_RANKS: usize = 1024;
 /// How long the other ranks get to report a failure themselves, and then to obey a signal.
 const GRACE: Duration = Duration::from_secs(3);
+/// Schedulers send SIGTERM so that a job can save its state. torchrun allows the same.
+const TIME_TO_SAVE: Duration = Duration::from_secs(30);
 
 pub fn parse_ranks(text: &str) -> Result<usize, String> {
     let ranks = text.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
@@ -91,13 +93,12 @@ impl Job {
                 next_step = Some((Instant::now() + GRACE, Signal::KILL));
                 continue;
             };
-            if caught.ends_job() {
-                self.stop(caught.to_pass_on());
-                if interrupted.replace(caught.signal).is_none() {
-                    next_step = Some((Instant::now() + GRACE, Signal::KILL));
-                }
-            } else {
+            if !caught.ends_job() {
                 self.send(caught.to_pass_on());
+            } else if interrupted.replace(caught.signal) != Some(caught.signal) {
+                self.stop(caught.to_pass_on());
+                let grace = if caught.signal == Signal::TERM { TIME_TO_SAVE } else { GRACE };
+                next_step = Some((Instant::now() + grace, Signal::KILL));
             }
         }
         self.launcher.kill_descendants();

@@ -133,8 +133,14 @@ fn panels(svg: &mut String, title: &str, all: &[Series]) -> Drawn {
     let page = SVGBackend::with_string(svg, (1100, 460)).into_drawing_area();
     page.fill(&WHITE)?;
     let (left, right) = page.titled(title, ("sans-serif", 22))?.split_horizontally(550);
-    panel(&left, "latency (µs)", all, |_, us| us)?;
-    panel(&right, "algorithm bandwidth (GB/s)", all, |bytes, us| bytes / us / 1e3)?;
+    panel(&left, "latency (µs)", all, SeriesLabelPosition::UpperLeft, |_, us| us)?;
+    panel(
+        &right,
+        "algorithm bandwidth (GB/s)",
+        all,
+        SeriesLabelPosition::LowerRight,
+        |bytes, us| bytes / us / 1e3,
+    )?;
     page.present()
 }
 
@@ -142,6 +148,7 @@ fn panel(
     area: &DrawingArea<SVGBackend, Shift>,
     name: &str,
     all: &[Series],
+    legend: SeriesLabelPosition,
     y: fn(f64, f64) -> f64,
 ) -> Drawn {
     let points = |series: &Series| -> Vec<_> {
@@ -176,7 +183,7 @@ fn panel(
     }
     chart
         .configure_series_labels()
-        .position(SeriesLabelPosition::UpperLeft)
+        .position(legend)
         .label_font(("sans-serif", 14))
         .background_style(WHITE.mix(0.85))
         .draw()
