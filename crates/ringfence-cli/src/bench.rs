@@ -41,7 +41,7 @@ pub fn main(args: Args) -> Outcome {
     let schedule = match args.schedule.as_deref().map(|path| (path, Schedule::load(path))) {
         None => None,
         Some((_, Err(error))) if error.is_unreadable() => {
-            return Err(Stop::usage(sentence(&error)));
+            return Err(Stop::usage(error));
         }
         Some((_, Err(defect))) => {
             writeln!(io::stderr(), "{}", defect.to_string().trim_end())?;
@@ -142,11 +142,6 @@ fn first_to_speak(error: &Error) -> bool {
         thread::sleep(Duration::from_millis(200));
     }
     !matches!(io::stdin().read(&mut [0]), Ok(0))
-}
-
-/// A report without its own "error: ", since `Stop` adds one.
-fn sentence(report: &impl ToString) -> String {
-    report.to_string().trim_start_matches("error: ").trim_end().to_owned()
 }
 
 // INTERIM: until the GPU executor lands, whose inherent methods take precedence.

@@ -66,7 +66,6 @@ impl Job {
         };
         // SAFETY: the closure makes two system calls and neither allocates nor locks.
         unsafe { command.pre_exec(die_with_parent) };
-        #[expect(clippy::zombie_processes, reason = "`reap` waits for any child")]
         let mut child = command.spawn()?;
         let streams = self.relay.start(rank, &mut child)?;
         self.running.push(Running {
@@ -101,11 +100,11 @@ impl Job {
                 next_step = Some((Instant::now() + grace, Signal::KILL));
             }
         }
-        self.launcher.kill_descendants();
+        let interrupted = self.launcher.stand_down().or(interrupted);
         let collect =
             |(ended, streams): (Ended, Streams)| Ended { last_words: streams.finish(), ..ended };
         let mut ended: Vec<_> = self.ended.drain(..).map(collect).collect();
-        if let Some(signal) = interrupted.or_else(|| self.launcher.pending_end()) {
+        if let Some(signal) = interrupted {
             signals::die_of(signal);
         }
         ended::put_cause_first(&mut ended);

@@ -56,7 +56,7 @@ fn words(text: &str) -> BTreeSet<&str> {
 
 /// Written past the test harness, which would hide it.
 fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {why}");
 }
 
 #[test]

@@ -38,6 +38,8 @@ impl Launcher {
                 let launcher = Self { guard: Some(guard), ..Self::plain()? };
                 process::set_child_subreaper(Some(process::getpid()))?;
                 process::set_parent_process_death_signal(Some(Signal::CHILD))?;
+                // Under another name, so that killing the command by name leaves one to clean up.
+                rustix::thread::set_name(c"rank-keeper")?;
                 launcher.end_if_orphaned();
                 Ok(launcher)
             }
@@ -68,10 +70,15 @@ impl Launcher {
         caught
     }
 
-    /// A signal to end the job that came too late to be seen while any rank ran.
-    pub(super) fn pending_end(&mut self) -> Option<Signal> {
-        let pending = std::iter::from_fn(|| self.signals.next(Some(Instant::now())).ok()?);
-        pending.filter(|caught| caught.ends_job()).map(|caught| caught.signal).next()
+    /// Ends what the ranks left, and lets signals kill this process again, as it may yet block on
+    /// its output. Returns any signal to end the job that came too late to be seen.
+    pub(super) fn stand_down(&mut self) -> Option<Signal> {
+        self.kill_descendants();
+        if self.guard.is_some() {
+            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+            self.end_if_orphaned();
+        }
+        self.signals.release()
     }
 
     fn end_if_orphaned(&self) {

@@ -73,6 +73,20 @@ impl Signals {
         let signal = Signal::from_named_raw(record[0].into()).unwrap_or(Signal::CHILD);
         Ok(Some(Caught { signal, from_terminal: record[1] != 0 }))
     }
+
+    /// Stops catching the signals that end a job, and returns one that is still queued.
+    pub fn release(&mut self) -> Option<Signal> {
+        for signal in ENDING.map(Signal::as_raw) {
+            // SAFETY: restoring the default action, or ignoring a signal, has no precondition.
+            unsafe {
+                if libc::signal(signal, libc::SIG_DFL) == libc::SIG_IGN {
+                    libc::signal(signal, libc::SIG_IGN);
+                }
+            }
+        }
+        let mut queued = std::iter::from_fn(|| self.next(Some(Instant::now())).ok()?);
+        queued.find(|caught| caught.ends_job()).map(|caught| caught.signal)
+    }
 }
 
 extern "C" fn queue(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {

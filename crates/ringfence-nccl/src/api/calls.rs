@@ -42,6 +42,7 @@ macro_rules! collective {
             stream: CudaHandle,
             $($config: *const CallConfig,)?
         ) -> Code {
+            #[allow(clippy::needless_update, reason = "one of the functions takes them all")]
             let arguments =
                 Arguments { send, receive, count, datatype, stream, $($extra,)* $($config,)? ..UNUSED };
             // SAFETY: the C caller vouches for its pointers.

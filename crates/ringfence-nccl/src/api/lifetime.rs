@@ -69,11 +69,22 @@ unsafe fn init(
     let id = UniqueId::from_bytes(&id.0)?;
     // SAFETY: passed on from the C caller.
     let blocking = unsafe { abi::blocking(config)? }.unwrap_or(true);
-    let (handle, creation) =
-        joining(id, rank as usize, ranks as usize, blocking, ringfence_cuda::current_device());
+    let (handle, creation) = joining(id, rank as usize, ranks as usize, blocking, current_gpu());
     // Set first, so that another thread can abort an init that is stuck.
     out.set("comm", handle)?;
     group::add_creations([creation])
+}
+
+/// As `cudaGetDevice`, which says 0 on a thread that has chosen none. `None` in a process that
+/// has not loaded the driver, and so may want only host memory.
+fn current_gpu() -> Option<usize> {
+    ringfence_cuda::current_device().or_else(|| {
+        // SAFETY: with `RTLD_NOLOAD` this runs no code of the library's.
+        let driver =
+            unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        (!driver.is_null() && ringfence_cuda::device_count().is_ok_and(|gpus| gpus > 0))
+            .then_some(0)
+    })
 }
 
 /// On a machine without a GPU, the ranks are for host memory.
