@@ -149,4 +149,3 @@ fn is_unmapped(address: usize) -> bool {
     let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
     read < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }
-use crate::Interim as _; // INTERIM

@@ -233,4 +233,3 @@ impl Joined {
         self.failure(&self.group.reject(failure.message()))
     }
 }
-use crate::Interim as _; // INTERIM

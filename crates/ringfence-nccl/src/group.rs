@@ -211,10 +211,9 @@ fn enqueue(comm: &Comm, joined: &Joined, calls: &[Call]) -> ringfence::Result<()
     let device = comm.device.or_else(ringfence_cuda::current_device).unwrap_or(0);
     // SAFETY: NCCL's callers keep streams, events and buffers valid until the work has run.
     unsafe {
-        streams.iter().try_for_each(|&other| crate::order_streams(device, other, main))?;
+        streams.iter().try_for_each(|&other| ringfence_cuda::order_streams(device, other, main))?;
         joined.group.enqueue(&requests, main)?;
-        streams.iter().try_for_each(|&other| crate::order_streams(device, main, other))?;
+        streams.iter().try_for_each(|&other| ringfence_cuda::order_streams(device, main, other))?;
         for_gpu().try_for_each(|call| call.record_event())
     }
 }
-use crate::Interim as _; // INTERIM

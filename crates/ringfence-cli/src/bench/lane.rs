@@ -205,4 +205,3 @@ pub fn run_together(calls: &[Call]) -> Result<Vec<Duration>> {
 fn wait_for(works: &[Work]) -> Result<()> {
     works.iter().try_for_each(|work| work.wait(None).map(drop))
 }
-use super::Interim as _; // INTERIM

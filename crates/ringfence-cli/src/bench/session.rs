@@ -266,4 +266,3 @@ impl<'a> Session<'a> {
         self.all.all_reduce(&mut value, ReduceOp::Max).map(|()| value[0])
     }
 }
-use super::Interim as _; // INTERIM
