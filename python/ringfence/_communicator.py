@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from ringfence import _native
@@ -143,6 +144,10 @@ class Communicator:
     def shrink(self, excluded: Sequence[int]) -> Communicator:
         """Makes a communicator of the other ranks, which all call this. Works after a failure."""
         return self._around(self._handle.shrink(excluded))
+
+    def save_recording(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes this process's recent calls to a file in `folder`, for `ringfence replay`."""
+        return self._handle.save_recording(folder)
 
     def abort(self, reason: str = "abort() was called") -> None:
         """Fails every call on every rank, now and later. Any thread may call it."""

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
-from typing import NoReturn, final
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn, final
 
 from ringfence._types import Arguments, ErrorFactory
 
@@ -49,6 +51,7 @@ class Handle:
         """Raises if the communicator has failed."""
 
     def set_timeout(self, seconds: float) -> None: ...
+    def save_recording(self, folder: str | PathLike[str]) -> Path: ...
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...
 
@@ -62,6 +65,16 @@ class Work:
 
     def notify(self, queue: Queue, token: int) -> None:
         """Puts `token` in `queue` when the call ends."""
+
+@final
+class Shortcut:
+    """`operators` names each `ReduceOp` by its hash."""
+
+    def __new__(
+        cls, handle: Handle, tensor_type: type, profiler: Any, operators: dict[int, str]
+    ) -> Shortcut: ...
+    def run(self, kind: str, input: Any, output: Any, opts: Any) -> bool:
+        """Makes the call if it is a blocking one on plain CPU tensors and nobody is profiling."""
 
 @final
 class Queue:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from ranks import on_communicators, scripts
+from ranks import ROOT, on_communicators, run, scripts
 
 import ringfence
 
@@ -170,6 +170,29 @@ def test_an_error_survives_pickling():
         assert (copy.kind, copy.ranks, str(copy)) == ("mismatch", (2,), str(raised.value))
 
     on_communicators(3, body)
+
+
+def test_a_schedule_file_is_loaded_and_a_missing_one_is_named(tmp_path):
+    def body(rank, size, names):
+        ring = ROOT / "examples/schedules/ring_all_reduce_2.xml"
+        comm = ringfence.Communicator(names[0], rank, size, schedule=ring)
+        values = np.arange(1001.0)
+        comm.all_reduce(values)
+        assert_array_equal(values, 2 * np.arange(1001))
+        with pytest.raises(ringfence.Error, match=r"absent\.xml") as raised:
+            ringfence.Communicator(names[1], rank, size, schedule=tmp_path / "absent.xml")
+        assert raised.value.kind == "configuration"
+
+    run(2, body, [ringfence.unique_id(), ringfence.unique_id()])
+
+
+def test_a_recording_is_saved_on_request(tmp_path):
+    def body(comm):
+        comm.barrier()
+        saved = comm.save_recording(tmp_path)
+        assert saved.parent == tmp_path and saved.stat().st_size > 0
+
+    on_communicators(1, body)
 
 
 def test_split_and_shrink_after_a_death():

@@ -39,13 +39,20 @@ impl Call {
         let (kind, input, output) = (item(0)?, item(1)?, item(2)?);
         let (op, peer, tag) = (item(3)?, item(4)?, item(5)?);
         let kind = kind_named(text(&kind)).ok_or_else(|| format!("{kind:?} is no call"))?;
+        Self::of(kind, [&input, &output, &op, &peer, &tag], rank, memory)
+    }
+
+    /// `parts` are the arguments that follow the call's name.
+    pub(crate) fn of(
+        kind: CallKind,
+        parts: [Object<'_, '_>; 5],
+        rank: usize,
+        memory: Memory,
+    ) -> Result<Self, String> {
         let mut reader =
             Reader { memory, first: None, buffers: Buffers::default(), reduces: kind.reduces() };
         let mut request = Request::new(kind, DataType::U8, Blocks::None, Blocks::None);
-        reader.fill(&mut request, rank, [&input, &output, &op, &peer, &tag]).map_err(
-            // Peers get this text too, and may be in another call by then.
-            |problem| format!("{kind}: {problem}"),
-        )?;
+        reader.fill(&mut request, rank, parts).map_err(|problem| format!("{kind}: {problem}"))?;
         Ok(Self { request, buffers: reader.buffers })
     }
 }
@@ -54,7 +61,7 @@ fn text<'a>(object: Object<'a, '_>) -> &'a str {
     object.cast::<PyString>().ok().and_then(|text| text.to_str().ok()).unwrap_or_default()
 }
 
-fn kind_named(name: &str) -> Option<CallKind> {
+pub(crate) fn kind_named(name: &str) -> Option<CallKind> {
     Some(match name {
         "all_reduce" => CallKind::AllReduce,
         "all_gather" => CallKind::AllGather,

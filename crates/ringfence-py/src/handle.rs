@@ -68,6 +68,18 @@ impl Handle {
         self.conclude(py, py.detach(|| action(&self.communicator)))
     }
 
+    /// Makes a call on host memory. A receive gives its sender.
+    pub(crate) fn run(&self, py: Python<'_>, call: &mut Call) -> PyResult<Option<usize>> {
+        let receipt = self.block(py, |communicator| {
+            // SAFETY: `call.buffers` keeps alive the host memory that the request points at.
+            let receipt = unsafe { communicator.call(&call.request) }?;
+            call.buffers.write_back();
+            Ok(receipt)
+        });
+        self.abandoned.collect();
+        Ok(receipt?.source)
+    }
+
     fn read(&self, arguments: &Bound<'_, PyTuple>, memory: Memory) -> PyResult<Call> {
         Call::new(arguments, self.rank(), memory).or_else(|problem| {
             self.conclude(arguments.py(), Err(self.communicator.reject(&problem)))
@@ -108,7 +120,7 @@ impl Handle {
     }
 
     #[getter]
-    fn rank(&self) -> usize {
+    pub(crate) fn rank(&self) -> usize {
         self.communicator.rank()
     }
 
@@ -123,15 +135,7 @@ impl Handle {
     }
 
     fn call(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<usize>> {
-        let mut call = self.read(arguments, Memory::Host)?;
-        let receipt = self.block(arguments.py(), |communicator| {
-            // SAFETY: `call.buffers` keeps alive the host memory that the request points at.
-            let receipt = unsafe { communicator.call(&call.request) }?;
-            call.buffers.write_back();
-            Ok(receipt)
-        });
-        self.abandoned.collect();
-        Ok(receipt?.source)
+        self.run(arguments.py(), &mut self.read(arguments, Memory::Host)?)
     }
 
     fn start(this: &Bound<'_, Self>, arguments: &Bound<'_, PyTuple>) -> PyResult<Work> {
@@ -142,6 +146,23 @@ impl Handle {
         let work =
             handle.block(this.py(), |communicator| unsafe { communicator.start(request) })?;
         Ok(Work::new(this.clone().unbind(), work, buffers))
+    }
+
+    fn init_cuda(&self, py: Python<'_>, device: usize) -> PyResult<()> {
+        self.block(py, |communicator| communicator.init_cuda(device))
+    }
+
+    fn enqueue(
+        &self,
+        py: Python<'_>,
+        group: Vec<Bound<'_, PyTuple>>,
+        stream: usize,
+    ) -> PyResult<()> {
+        let request = |arguments| Ok(self.read(arguments, Memory::Cuda)?.request);
+        let requests = group.iter().map(request).collect::<PyResult<Vec<_>>>()?;
+        // SAFETY: the requests point at device memory. The backend passes a live stream, and keeps
+        // PyTorch's allocator from reusing the memory until that stream has passed the calls.
+        self.block(py, |communicator| unsafe { communicator.enqueue(&requests, stream) })
     }
 
     fn split(&self, py: Python<'_>, color: Option<u64>, key: i64) -> PyResult<Option<Self>> {
@@ -165,6 +186,10 @@ impl Handle {
     fn set_timeout(&self, seconds: f64) -> PyResult<()> {
         self.communicator.set_timeout(limit(seconds)?);
         Ok(())
+    }
+
+    fn save_recording(&self, py: Python<'_>, folder: PathBuf) -> PyResult<PathBuf> {
+        self.block(py, |communicator| communicator.save_recording(folder))
     }
 
     fn abort(&self, reason: &str) {

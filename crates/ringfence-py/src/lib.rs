@@ -9,6 +9,7 @@ mod error;
 mod handle;
 mod lang;
 mod shared;
+mod shortcut;
 mod signals;
 mod work;
 
@@ -21,6 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(handle::unique_id, module)?)?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<shared::SharedBytes>()?;
+    module.add_class::<shortcut::Shortcut>()?;
     module.add_class::<work::Queue>()?;
     module.add_class::<work::Work>()?;
     lang::register(module)

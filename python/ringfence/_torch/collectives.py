@@ -14,52 +14,8 @@ from torch._C import _distributed_c10d as c10d
 
 from ringfence._torch import sparse
 from ringfence._torch.engine import Engine
-from ringfence._torch.work import Work
-from ringfence._types import Arguments
-
-# The hash of an operator is its number, and by far the quickest way to read it.
-_OPERATORS = {
-    hash(c10d.ReduceOp(kind)): name
-    for kind, name in [
-        (c10d.ReduceOp.SUM, "sum"),
-        (c10d.ReduceOp.AVG, "average"),
-        (c10d.ReduceOp.PRODUCT, "product"),
-        (c10d.ReduceOp.MIN, "min"),
-        (c10d.ReduceOp.MAX, "max"),
-        (c10d.ReduceOp.BAND, "and"),
-        (c10d.ReduceOp.BOR, "or"),
-        (c10d.ReduceOp.BXOR, "xor"),
-    ]
-}
-_FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
-
-
-def _options(kind: type, first: Any, rest: Sequence[Any], named: dict[str, Any]) -> Any:
-    """The options that a call was given, or that its short form stands for."""
-    if type(first) is kind:
-        return first
-    opts = kind()
-    names = [name for name, field in _FIELDS.items() if hasattr(opts, field)]
-    given = dict(zip(names, [first, *rest], strict=False)) | named
-    if len(rest) >= len(names) or not given.keys() <= set(names):
-        raise TypeError(f"expected {kind.__name__}, or else {', '.join(names)}")
-    for name, value in given.items():
-        if value is not None:
-            setattr(opts, _FIELDS[name], value)
-    return opts
-
-
-def _operator(opts: Any, data: Any) -> Any:
-    """The operator's name, or the factor of a pre-multiplied sum of `data`."""
-    op = opts.reduceOp
-    if name := _OPERATORS.get(hash(op)):
-        return name
-    kind, factor = op.__getstate__()
-    if not isinstance(factor, Tensor):
-        return str(kind) if factor is None else factor
-    if factor.is_cuda and data.is_cuda:
-        return factor.to(data.device, data.dtype)
-    return factor.item()
+from ringfence._torch.options import operator, options
+from ringfence._torch.work import FINISHED, Work
 
 
 class Collectives:
@@ -83,36 +39,45 @@ class Collectives:
         return zip(inputs, outputs, strict=True)
 
     def allreduce(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> Work:
-        opts = _options(c10d.AllreduceOptions, opts, rest, named)
+        if self._engine.shortcut("all_reduce", tensors, tensors, opts):
+            return FINISHED
+        opts = options(c10d.AllreduceOptions, opts, rest, named)
         tensor = self._only("all_reduce", tensors)
+        op = operator(opts, tensor)
         if tensor.is_sparse:
-            return sparse.all_reduce(self._engine, tensor, _operator(opts, tensor))
-        return self._engine.run("all_reduce", tensor, tensor, _operator(opts, tensor), None, opts)
+            return sparse.all_reduce(self._engine, tensor, op)
+        return self._engine.run("all_reduce", tensor, tensor, op, None, opts)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         opts = opts or c10d.AllreduceCoalescedOptions()
-        calls = [("all_reduce", t, t, _operator(opts, t), None, 0) for t in tensors]
+        calls = [("all_reduce", t, t, operator(opts, t), None, 0) for t in tensors]
         return self._engine.run_all(calls, opts)
 
     def reduce(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> Work:
-        opts = _options(c10d.ReduceOptions, opts, rest, named)
+        if self._engine.shortcut("reduce", tensors, tensors, opts):
+            return FINISHED
+        opts = options(c10d.ReduceOptions, opts, rest, named)
         tensor = self._only("reduce", tensors)
-        op = _operator(opts, tensor)
+        op = operator(opts, tensor)
         return self._engine.run("reduce", tensor, tensor, op, opts.rootRank, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> Work:
-        opts = _options(c10d.BroadcastOptions, opts, rest, named)
+        if self._engine.shortcut("broadcast", tensors, tensors, opts):
+            return FINISHED
+        opts = options(c10d.BroadcastOptions, opts, rest, named)
         tensor = self._only("broadcast", tensors)
         return self._engine.run("broadcast", tensor, tensor, None, opts.rootRank, opts)
 
     def allgather(
         self, outputs: Any, inputs: Any, opts: Any = None, *rest: Any, **named: Any
     ) -> Work:
-        opts = _options(c10d.AllgatherOptions, opts, rest, named)
+        opts = options(c10d.AllgatherOptions, opts, rest, named)
         input, output = self._only("all_gather", inputs), self._blocks("all_gather", outputs)
         return self._engine.run("all_gather", input, output, None, None, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        if self._engine.shortcut("all_gather", input, output, opts):
+            return FINISHED
         opts = opts or c10d.AllgatherOptions()
         return self._engine.run("all_gather", input, output, None, None, opts)
 
@@ -131,7 +96,7 @@ class Collectives:
         return self.all_gather_single_coalesced(list(zip(*by_rank, strict=True)), inputs, opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *rest: Any, **named: Any) -> Work:
-        opts = _options(c10d.GatherOptions, opts, rest, named)
+        opts = options(c10d.GatherOptions, opts, rest, named)
         input, output = self._only("gather", inputs), self._blocks("gather", outputs)
         return self._engine.run("gather", input, output, None, opts.rootRank, opts)
 
@@ -142,20 +107,24 @@ class Collectives:
     def scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, *rest: Any, **named: Any
     ) -> Work:
-        opts = _options(c10d.ScatterOptions, opts, rest, named)
+        opts = options(c10d.ScatterOptions, opts, rest, named)
         input, output = self._blocks("scatter", inputs), self._only("scatter", outputs)
         return self._engine.run("scatter", input, output, None, opts.rootRank, opts)
 
     def reduce_scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, *rest: Any, **named: Any
     ) -> Work:
-        opts = _options(c10d.ReduceScatterOptions, opts, rest, named)
+        opts = options(c10d.ReduceScatterOptions, opts, rest, named)
+        input = self._blocks("reduce_scatter", inputs)
         output = self._only("reduce_scatter", outputs)
-        return self.reduce_scatter_single(output, self._blocks("reduce_scatter", inputs), opts)
+        op = operator(opts, output)
+        return self._engine.run("reduce_scatter", input, output, op, None, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        if self._engine.shortcut("reduce_scatter", input, output, opts):
+            return FINISHED
         opts = opts or c10d.ReduceScatterOptions()
-        op = _operator(opts, output)
+        op = operator(opts, output)
         return self._engine.run("reduce_scatter", input, output, op, None, opts)
 
     def reduce_scatter_single_coalesced(
@@ -163,7 +132,7 @@ class Collectives:
     ) -> Work:
         opts = opts or c10d.ReduceScatterOptions()
         calls = [
-            ("reduce_scatter", input, output, _operator(opts, output), None, 0)
+            ("reduce_scatter", input, output, operator(opts, output), None, 0)
             for input, output in self._pairs("reduce_scatter", inputs, outputs)
         ]
         return self._engine.run_all(calls, opts)
@@ -181,10 +150,12 @@ class Collectives:
         opts: Any = None,
         **named: Any,
     ) -> Work:
-        opts = _options(c10d.AllToAllOptions, opts, (), named)
+        opts = options(c10d.AllToAllOptions, opts, (), named)
         kind = "all_to_allv" if len(output_split_sizes) or len(input_split_sizes) else "all_to_all"
         sent = self._split(kind, "input", input, input_split_sizes)
         received = self._split(kind, "output", output, output_split_sizes)
+        if kind == "all_to_all" and self._engine.shortcut(kind, input, output, opts):
+            return FINISHED
         work = self._engine.run(kind, sent, received, None, None, opts)
         return work if received is output or not opts.asyncOp else work.giving([output])
 
@@ -213,16 +184,17 @@ class Collectives:
         return self.recv(tensors, None, tag)
 
     def barrier(self, opts: Any = None, **named: Any) -> Work:
-        opts = _options(c10d.BarrierOptions, opts, (), named)
+        opts = options(c10d.BarrierOptions, opts, (), named)
         self._engine.cuda.drain()
-        call: Arguments = "barrier", None, None, None, None, 0
-        return self._engine.run_all([call], opts)
+        return self._engine.run("barrier", None, None, None, None, opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every barrier names all the ranks that are missing."""
-        self.barrier(timeout=timeout).wait()
+        # Only here does PyTorch mean a zero timeout as zero.
+        shortest = timedelta(milliseconds=1)
+        self.barrier(timeout=None if timeout is None else max(timeout, shortest)).wait()
 
     def start_coalescing(self, device: torch.device | None = None) -> None:
         self._engine.start_batch()

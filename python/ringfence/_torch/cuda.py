@@ -50,6 +50,8 @@ class Cuda:
         Left to the first tensor, binding blocks the host until all ranks have one, which a first
         call that is asynchronous or involves only two ranks does not expect.
         """
+        if self._handle.size == 1:
+            return
         device, chosen = parent_device, parent_device is not None
         if device is None and torch.cuda.is_initialized():
             device = torch.cuda.current_device()

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from ringfence._exit import closed_at_exit
-from ringfence._native import Handle
+from ringfence._native import Handle, Shortcut
 from ringfence._torch.cuda import Cuda
+from ringfence._torch.options import OPERATORS
 from ringfence._torch.tensors import mapped, results_of, tensors_of
 from ringfence._torch.work import FINISHED, Batch, HostWork, Work, seconds
 from ringfence._types import Arguments
@@ -29,7 +30,7 @@ class Engine:
     def __init__(self, handle: Handle) -> None:
         self.handle = closed_at_exit(handle)
         self.cuda = Cuda(handle)
-        self._call = handle.call
+        self.shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
         self._batch: Batch | None = None
         self._implied: tuple[FrameType, Batch] | None = None
 
@@ -37,17 +38,7 @@ class Engine:
         self.handle.reject(f"{kind}: {problem}")
 
     def run(self, kind: str, input: Any, output: Any, op: Any, root: int | None, opts: Any) -> Work:
-        """One collective. A blocking one on plain CPU tensors goes straight to Rust."""
-        call = kind, input, output, op, root, 0
-        if (
-            type(input) is Tensor is type(output)
-            and input.is_cpu
-            and not opts.asyncOp
-            and not profiler._is_profiler_enabled
-        ):
-            self._call(call)
-            return FINISHED
-        return self.run_all([call], opts)
+        return self.run_all([(kind, input, output, op, root, 0)], opts)
 
     def run_all(self, calls: Sequence[Arguments], opts: Any) -> Work:
         """Collectives of one kind on one device, or with no `opts` a send or a receive."""
@@ -76,7 +67,7 @@ class Engine:
         timeout = 0.0 if opts is None else seconds(opts.timeout)
         if blocking and not timeout:
             for call in calls:
-                self._call(call)
+                self.handle.call(call)
             return FINISHED
         work = HostWork([self.handle.start(call) for call in calls], results_of(calls), timeout)
         if blocking:

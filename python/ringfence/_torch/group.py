@@ -6,9 +6,11 @@ From PyTorch 2.14 a `Backend` behind it serves the C++ callers that pass the sub
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,6 +87,10 @@ class _Common(Collectives):
         self._engine.handle.set_timeout(seconds(timeout))
 
     _set_default_timeout = set_timeout
+
+    def save_recording(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes this process's recent calls to a file in `folder`, for `ringfence replay`."""
+        return self._engine.handle.save_recording(folder)
 
     def abort(self) -> None:
         self._engine.handle.abort("the process group was aborted")
