@@ -2,6 +2,8 @@
 
 #[path = "../../ringfence-nccl/tests/built/mod.rs"]
 mod built;
+#[path = "../../ringfence-cuda/stand-in/mod.rs"]
+mod stand_in;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -33,6 +35,12 @@ const COLLECTIVES: [&str; 11] = [
 fn bench(flags: &str) -> Command {
     let mut command = Command::new(RINGFENCE);
     command.args(["bench", "-n", "1", "-w", "0"]).args(flags.split_whitespace());
+    command
+}
+
+fn on_gpu(flags: &str) -> Command {
+    let mut command = bench(&format!("--device cuda {flags}"));
+    command.env("LD_LIBRARY_PATH", stand_in::folder());
     command
 }
 
@@ -185,6 +193,31 @@ fn one_wrong_element_an_overrun_and_a_spoilt_input_are_each_counted() {
     assert_eq!(column(report["results"].as_array().unwrap(), "wrong"), json!([0, 4, 4, 4, 4]));
     assert_eq!(output.status.code(), Some(1));
     assert_eq!(String::from_utf8_lossy(&output.stderr), "error: 16 elements were wrong\n");
+
+    let (status, stderr) = failure(on_gpu("all_reduce --counts 9004 --library").arg(&library));
+    assert_eq!((status, &*stderr), (1, "error: 4 elements were wrong\n"));
+}
+
+#[test]
+fn every_collective_graphs_pairs_and_schedules_run_on_the_stand_in_gpu() {
+    for collective in COLLECTIVES {
+        rows(
+            on_gpu(&format!("{collective} --ranks 3 --counts 0,9001 -r 1"))
+                .env("STAND_IN_GPUS", "2"),
+        );
+    }
+    // Longer than the window through which results are read back.
+    assert!(rows(&mut on_gpu("all_gather --counts 1200007 --limit"))[0]["copy_us"].is_f64());
+    rows(&mut on_gpu("all_reduce --counts 301 -G 2"));
+    rows(on_gpu("all_to_allv --counts 301 --library").arg(&*LIBNCCL));
+    assert_eq!(
+        rows(&mut on_gpu("all_to_allv -e 8 --pair --overlap-pair-pgs"))[0]["pair"]["wrong"],
+        0
+    );
+    assert_eq!(
+        rows(&mut on_gpu(&format!("all_reduce -e 8 --schedule {RING}")))[0]["algorithm"],
+        "ring"
+    );
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! The library as C programs and PyTorch use it, on host memory.
+//! The library as C programs and PyTorch use it.
 
 mod built;
+#[path = "../../ringfence-cuda/stand-in/mod.rs"]
+mod stand_in;
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -37,6 +39,18 @@ scenarios! { lifetime:
     survivors_name_a_dead_rank_and_shrink = "death_and_shrink",
     bad_arguments_get_a_code_and_a_sentence_on_every_rank = "bad_arguments",
     calls_work_in_exit_handlers = "exit_handler",
+}
+
+#[test]
+fn device_pointers_work_on_the_stand_in_driver_with_and_without_mps() {
+    let program = compile("device");
+    for scenario in ["streams_and_groups", "one_thread", "bad_buffers", "abort_in_flight"] {
+        for mps in ["0", "1"] {
+            let mut command = Command::new(&program);
+            command.env("LD_LIBRARY_PATH", stand_in::folder()).env("STAND_IN_MPS", mps);
+            stdout_of(command.arg(scenario));
+        }
+    }
 }
 
 fn compile(name: &str) -> std::path::PathBuf {
