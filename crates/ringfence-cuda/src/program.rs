@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use ringfence_plan::{Address, Buffer, Placement, Plan, Verified};
+use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, Verified};
 use ringfence_proto::{Call, Error, ErrorKind, ReduceOp, Result};
 
 use crate::abi::{self, MAX_RANKS, ROW_BYTES, VECTOR_BYTES};
@@ -94,9 +94,7 @@ impl Programs {
             match self.stored.entry((verified.digest(), verified.plan().placement, variant)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
-                    let blocks =
-                        if call.kind.has_blocks() { verified.plan().ranks.len() as u32 } else { 1 };
-                    let (program, words) = encode(verified, variant, blocks, self.scope)?;
+                    let (program, words) = encode(verified, variant, self.scope)?;
                     entry.insert(shelve(&mut self.shelves, &self.device, program, &words)?)
                 }
             };
@@ -168,12 +166,7 @@ fn shelve(
 }
 
 #[cold]
-fn encode(
-    verified: &Verified,
-    variant: Variant,
-    blocks: u32,
-    scope: Scope,
-) -> Result<(abi::Program, Vec<u64>)> {
+fn encode(verified: &Verified, variant: Variant, scope: Scope) -> Result<(abi::Program, Vec<u64>)> {
     let plan = verified.plan();
     let refuse = |why: String| {
         Err(Error::new(ErrorKind::Configuration, [], format!("schedule {:?} {why}", plan.name)))
@@ -209,7 +202,10 @@ fn encode(
     waves
         .iter_mut()
         .for_each(|wave| wave.retain(|unit| scope.rank.is_none_or(|rank| rank == unit.rank)));
-    let chunks_per_block = plan.chunks / blocks;
+    let chunks_per_block = match plan.collective {
+        Collective::AllReduce | Collective::Reduce | Collective::Broadcast => plan.chunks,
+        _ => plan.chunks / plan.ranks.len() as u32,
+    };
     let (mut words, mut next) = (Vec::new(), waves.len() as u64);
     for wave in &waves {
         words.push(next | (wave.len() as u64) << 32);

@@ -1,0 +1,218 @@
+//! Each fault is an error on every survivor that names the rank, and the GPU works afterwards.
+//! These run without MPS, whose server suffers when a client is killed in a kernel.
+
+use std::time::{Duration, Instant};
+
+use ringfence::raw::{Blocks, CallKind, Request, Span};
+use ringfence::{Communicator, DataType, Error, ErrorKind, Options};
+
+use crate::job::{Job, Rank, sum};
+
+/// Waits for the stream, which only a failure can free, and checks the cause.
+#[track_caller]
+fn expect_failure(
+    me: &Rank,
+    group: &Communicator,
+    kind: ErrorKind,
+    culprit: usize,
+    words: &[&str],
+) -> Error {
+    me.stream.synchronize().unwrap();
+    let error = sum(group, &me.filled(1, 0), &me.stream).unwrap_err();
+    assert!(error.kind() == kind && error.ranks().contains(&culprit), "{error:?}");
+    let rank = format!("rank {culprit} (pid");
+    assert!(
+        words.iter().chain([&rank.as_str()]).all(|word| error.to_string().contains(word)),
+        "{error:?}"
+    );
+    error
+}
+
+fn expect_health(me: &Rank, group: &Communicator) {
+    let data = me.filled(100_000, 1);
+    sum(group, &data, &me.stream).unwrap();
+    me.expect(&data, group.size() as u32);
+}
+
+fn mismatches(me: &Rank) {
+    // The last pair differs in its number of blocks and in its algorithm.
+    for (usual, odd) in [(1000, 1234), (10, 900_000)] {
+        let (group, data) = (me.everyone(), me.filled(if me.rank() == 1 { odd } else { usual }, 1));
+        let began = Instant::now();
+        // Calls that queue up behind the bad one must drain too.
+        (0..20).try_for_each(|_| sum(&group, &data, &me.stream)).ok();
+        let words = [
+            format!("call 1: rank 1"),
+            format!("all_reduce({odd} x uint32"),
+            format!("all_reduce({usual} x"),
+        ];
+        let error = expect_failure(
+            me,
+            &group,
+            ErrorKind::Mismatch,
+            1,
+            &words.each_ref().map(String::as_str),
+        );
+        assert_eq!(error.ranks(), [1]);
+        println!("note: a mismatch took {:.0?}", began.elapsed());
+        me.expect(&data, 1);
+    }
+
+    let (group, data) = (me.everyone(), me.filled(6000, 1));
+    let block = |index: usize, count| Span { address: data.address() + 4000 * index, count };
+    let sent = (0..3).map(|peer| block(peer, if (me.rank(), peer) == (2, 0) { 370 } else { 210 }));
+    let [input, output] =
+        [sent.collect(), (3..6).map(|index| block(index, 210)).collect()].map(Blocks::Listed);
+    // SAFETY: `data` outlives the call.
+    unsafe {
+        group
+            .enqueue(
+                &[Request::new(CallKind::AllToAllV, DataType::F32, input, output)],
+                me.stream.handle(),
+            )
+            .ok()
+    };
+    expect_failure(
+        me,
+        &group,
+        ErrorKind::Mismatch,
+        2,
+        &["sent 370 x float32", "rank 0", "expected 210"],
+    );
+
+    let group = me.everyone();
+    let calls = group.on_stream(me.stream.handle() as _);
+    // SAFETY: as above.
+    match me.rank() {
+        0 => unsafe { calls.send(data.address() as *const u32, 1234, 2).unwrap() },
+        2 => unsafe { calls.receive(data.address() as *mut u32, 1000, 0).unwrap() },
+        _ => {}
+    }
+    sum(&group, &data, &me.stream).ok();
+    expect_failure(
+        me,
+        &group,
+        ErrorKind::Mismatch,
+        0,
+        &["sent 1234 x uint32", "rank 2", "expected 1000"],
+    );
+
+    let (group, short) = (me.everyone(), me.filled(10, 1));
+    let graphs =
+        [&data, &short].map(|data| me.stream.capture(|| sum(&group, data, &me.stream)).unwrap());
+    // SAFETY: the buffers and the communicator outlive the run.
+    unsafe { graphs[usize::from(me.rank() == 2)].launch(&me.stream).unwrap() };
+    expect_failure(me, &group, ErrorKind::Mismatch, 2, &[]);
+    expect_health(me, &me.everyone());
+}
+
+fn absences(me: &Rank) {
+    let data = me.filled(100_000, 1);
+    let waits = |group: &Communicator| (me.rank() != 1).then(|| sum(group, &data, &me.stream).ok());
+
+    let group = me.everyone();
+    group.set_timeout(Some(Duration::from_millis(300)));
+    if waits(&group).is_some() {
+        expect_failure(me, &group, ErrorKind::Timeout, 1, &["call 1, all_reduce(100000 x uint32"]);
+    }
+
+    let group = me.everyone();
+    match waits(&group) {
+        Some(_) => drop(expect_failure(me, &group, ErrorKind::PeerGone, 1, &["closed"])),
+        None => group.close(),
+    }
+
+    let group = me.everyone();
+    if waits(&group).is_some() {
+        assert!(group.cuda_is_busy());
+    }
+    me.world.barrier().unwrap();
+    if me.rank() == 2 {
+        group.abort("enough");
+    }
+    me.world.barrier().unwrap();
+    expect_failure(me, &group, ErrorKind::Aborted, 2, &["enough"]);
+    assert!(!group.cuda_is_busy());
+
+    // A rank that closes at once still does its part.
+    let (group, data) = (me.everyone(), me.filled(1000, 1));
+    std::thread::sleep(Duration::from_millis(100 * me.rank() as u64));
+    sum(&group, &data, &me.stream).unwrap();
+    group.close();
+    me.expect(&data, 3);
+}
+
+fn death(me: &Rank) {
+    let (group, data) = (me.everyone(), me.filled(1 << 20, 0));
+    expect_health(me, &group);
+    me.world.barrier().unwrap();
+    let killing = Instant::now() + Duration::from_millis(100);
+    if me.rank() == 1 {
+        std::thread::spawn(move || {
+            std::thread::sleep(killing - Instant::now());
+            // SAFETY: no memory is involved.
+            unsafe { libc::raise(libc::SIGKILL) }
+        });
+    }
+    while (0..5).try_for_each(|_| sum(&group, &data, &me.stream)).is_ok() {
+        me.stream.synchronize().unwrap();
+    }
+    let error = expect_failure(me, &group, ErrorKind::PeerGone, 1, &["exited or was killed"]);
+    println!("note: a death took {:.0?}", killing.elapsed());
+    expect_health(me, &group.shrink(error.ranks()).unwrap());
+}
+
+macro_rules! paths {
+    ($($module:ident),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn a_mismatch_names_the_rank_and_both_values() {
+                Job::new(3).forcing(stringify!($module)).run(mismatches);
+            }
+
+            #[test]
+            fn a_rank_that_is_late_closes_or_aborts_is_named() {
+                Job::new(3).forcing(stringify!($module)).run(absences);
+            }
+
+            #[test]
+            fn a_killed_rank_is_named_and_the_survivors_go_on() {
+                Job::new(3).forcing(stringify!($module)).losing(1).run(death);
+            }
+        }
+    )*};
+}
+
+paths!(gated, spin, host);
+
+#[test]
+fn a_bad_pointer_is_refused_and_the_peers_are_told() {
+    Job::new(2).run(|me| {
+        let (data, mut on_host) = (me.filled(1 << 20, 1), vec![0_u32; 1000]);
+        let cases = [
+            (None, 1000, "it was freed"),
+            (Some(on_host.as_mut_ptr().addr()), 1000, "host memory that is not pinned"),
+            (
+                Some(data.address() + 4),
+                1 << 20,
+                "needs 4194304 bytes, but its allocation ends after 4194300",
+            ),
+        ];
+        for (address, count, words) in cases {
+            let group = me.first(2, Options::new()).unwrap();
+            let pointer = address.unwrap_or_else(|| me.filled(1 << 20, 0).address()) as *mut u32;
+            let calls = group.on_stream(me.stream.handle() as _);
+            if me.rank() == 1 {
+                // SAFETY: the library refuses the pointer.
+                unsafe {
+                    calls.all_reduce(pointer, pointer, count, ringfence::ReduceOp::Sum).unwrap_err()
+                };
+            }
+            me.world.barrier().unwrap();
+            expect_failure(me, &group, ErrorKind::InvalidArgument, 1, &["input at 0x", words]);
+        }
+        expect_health(me, &me.everyone());
+    });
+}

@@ -1,0 +1,82 @@
+//! The GPU side, with ranks as real processes.
+//!
+//! They run on a stand-in driver, which executes the kernels' source on the CPU, unless
+//! `TEST_ON_GPU` is set. `scripts/test-gpu` sets it, and runs the tests named `side_by_side`
+//! under MPS and the others without.
+
+mod case;
+mod faults;
+mod job;
+mod memory;
+mod placement;
+mod suites;
+
+/// Runs each suite on each path.
+macro_rules! paths {
+    ($($module:ident: $setting:literal),*) => {$(
+        mod $module {
+            use crate::{job::Job, suites};
+
+            #[test]
+            fn every_collective_matches_the_host() {
+                Job::new(5).forcing($setting).run(suites::collectives);
+            }
+
+            #[test]
+            fn long_calls_and_messages_match_the_host() {
+                Job::new(3).forcing($setting).run(suites::long_calls);
+            }
+
+            #[test]
+            fn graphs_replay_and_streams_keep_order() {
+                Job::new(3).forcing($setting).run(suites::graphs_and_streams);
+            }
+        }
+    )*};
+}
+
+mod taking_turns {
+    use crate::{job::Job, suites};
+
+    paths!(gated: "gated", staged: "gated,staged", general: "gated,general");
+
+    #[test]
+    fn every_type_and_operator_gives_the_bits_of_the_host() {
+        Job::new(3).forcing("gated").run(suites::arithmetic);
+    }
+
+    #[test]
+    fn schedules_give_the_bits_of_the_host() {
+        Job::new(suites::most_ranks_of_schedules()).forcing("gated").run(suites::schedules);
+    }
+}
+
+mod side_by_side {
+    use crate::{job::Job, suites};
+
+    paths!(spin: "spin", staged: "spin,staged", general: "spin,general", peer: "peer", host: "host");
+
+    #[test]
+    fn every_type_and_operator_gives_the_bits_of_the_host() {
+        Job::new(5).forcing("spin").run(suites::arithmetic);
+    }
+
+    #[test]
+    fn schedules_give_the_bits_of_the_host() {
+        Job::new(suites::most_ranks_of_schedules()).forcing("spin").run(suites::schedules);
+    }
+}
+
+mod threads {
+    use crate::{job::Job, suites};
+
+    #[test]
+    fn every_collective_matches_the_host() {
+        Job::new(3).in_one_process().run(suites::collectives);
+    }
+
+    #[test]
+    fn long_calls_and_messages_match_the_host() {
+        Job::new(2).in_one_process().run(suites::long_calls);
+    }
+}

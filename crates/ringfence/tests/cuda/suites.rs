@@ -1,0 +1,215 @@
+//! What must hold on every path. The tuned kernels and the general executor are each held to the
+//! host's bits, and so to each other's.
+
+use std::path::PathBuf;
+
+use ringfence::raw::{CallKind, Placement};
+use ringfence::{DataType, Options, ReduceOp};
+use ringfence_cuda::Stream;
+use ringfence_plan::Schedule;
+
+use crate::case::{Bench, Case, Form, Scale};
+use crate::job::{Rank, on_real_gpu, project, sum};
+
+const FORMS: [Form; 5] = [Form::OutOfPlace, Form::InPlace, Form::Mixed, Form::Listed, Form::Uneven];
+
+fn kinds() -> impl Iterator<Item = CallKind> {
+    CallKind::ALL.iter().copied().filter(|kind| !kind.is_point_to_point())
+}
+
+/// The stand-in is slow, and so is a memory checker. They take one in `step` of the cases.
+fn sample<T>(cases: Vec<T>, step: usize) -> impl Iterator<Item = T> {
+    let takes_all = on_real_gpu() && std::env::var_os("TEST_SAMPLED").is_none();
+    cases.into_iter().step_by(if takes_all { 1 } else { step })
+}
+
+pub fn collectives(me: &Rank) {
+    let bench = Bench::new(me, 4 << 20);
+    let mut sizes = vec![me.world.size(), 2, 1];
+    sizes.dedup();
+    for ranks in sizes {
+        let Some(group) = me.first(ranks, Options::new()) else { continue };
+        let mut cases = Vec::new();
+        for (kind, form) in kinds().flat_map(|kind| FORMS.map(|form| (kind, form))) {
+            for count in [0, 1, 1024, 4099, 36_864, 40_001] {
+                let index = cases.len();
+                let pinned_rank = (index % 11 == 0).then_some(index % ranks);
+                cases.push(Case {
+                    root: index / 2,
+                    misaligned: index % 5 == 0,
+                    pinned_rank,
+                    ..Case::new(kind, count, form)
+                });
+            }
+        }
+        sample(cases, 7).for_each(|case| bench.check(&group, case));
+    }
+}
+
+/// Longer than an arena, so that staging takes several rounds and FIFOs fill.
+pub fn long_calls(me: &Rank) {
+    let (bench, group) = (Bench::new(me, 96 << 20), me.everyone());
+    let mut cases = Vec::new();
+    for (kind, form) in [Form::InPlace, Form::Uneven]
+        .into_iter()
+        .flat_map(|form| kinds().map(move |kind| (kind, form)))
+    {
+        let count =
+            if kind.has_blocks() || kind == CallKind::AllToAllV { 1_700_004 } else { 5_000_004 };
+        let pinned_rank = (cases.len() % 4 == 2).then_some(1);
+        cases.push(Case {
+            root: 1,
+            pinned_rank,
+            dtype: DataType::I32,
+            ..Case::new(kind, count, form)
+        });
+    }
+    sample(cases, 18).for_each(|case| bench.check(&group, case));
+    bench.check_messages(&group, &[0, 1, 4097, 100_000, 16, 7_000_000]);
+    // More than one kernel holds.
+    bench.check_messages(&group, &[48; 23]);
+}
+
+pub fn arithmetic(me: &Rank) {
+    let bench = Bench::new(me, 4 << 20);
+    for ranks in [me.world.size(), 4.min(me.world.size() - 1), 2] {
+        let Some(group) = me.first(ranks, Options::new()) else { continue };
+        let mut cases = Vec::new();
+        for &dtype in DataType::ALL {
+            let plain = ReduceOp::ALL.iter().filter(|op| op.supports(dtype)).map(|&op| (op, None));
+            let scaled = [Scale::Value, Scale::InMemory].map(|scale| (ReduceOp::Sum, Some(scale)));
+            for (op, scale) in plain.chain(scaled.into_iter().filter(|_| dtype != DataType::Bool)) {
+                let case = |kind, bytes: usize, form| Case {
+                    dtype,
+                    op,
+                    scale,
+                    ..Case::new(kind, bytes / dtype.size(), form)
+                };
+                cases.push(case(CallKind::AllReduce, 8192, Form::InPlace));
+                cases.push(Case {
+                    misaligned: true,
+                    ..case(CallKind::ReduceScatter, 1001, Form::OutOfPlace)
+                });
+                cases.push(case(CallKind::Reduce, 200_000, Form::Mixed));
+            }
+        }
+        sample(cases, if ranks == 2 { 3 } else { 10 }).for_each(|case| bench.check(&group, case));
+    }
+}
+
+pub fn graphs_and_streams(me: &Rank) {
+    let (group, ranks) = (me.everyone(), me.world.size() as u32);
+    let other = Stream::new(&me.device).unwrap();
+    let (short, long, received) = (me.filled(100, 1), me.filled(100_000, 1), me.filled(100, 0));
+
+    // Each call reads what the last wrote, on another stream.
+    for stream in [&other, &me.stream, &other, &me.stream] {
+        sum(&group, &long, stream).unwrap();
+    }
+    me.expect(&long, ranks.pow(4));
+
+    let (right, left) =
+        ((me.rank() + 1) % group.size(), (me.rank() + group.size() - 1) % group.size());
+    let graph = me.stream.capture(|| {
+        let calls = group.on_stream(me.stream.handle() as _);
+        // SAFETY: the streams and the buffers outlive the graph's runs.
+        unsafe {
+            ringfence_cuda::order_streams(me.device.ordinal(), me.stream.handle(), other.handle())?;
+            sum(&group, &long, &other)?;
+            sum(&group, &short, &me.stream)?;
+            calls.send(short.address() as *const u32, 100, right)?;
+            calls.receive(received.address() as *mut u32, 100, left)?;
+            ringfence_cuda::order_streams(me.device.ordinal(), other.handle(), me.stream.handle())
+        }
+    });
+    let graph = graph.unwrap();
+    me.expect(&short, 1);
+    for _ in 0..3 {
+        // SAFETY: as above.
+        unsafe { graph.launch(&me.stream).and_then(|()| graph.launch(&me.stream)).unwrap() };
+        sum(&group, &long, &me.stream).unwrap();
+    }
+    me.expect(&long, ranks.pow(13));
+    me.expect(&short, ranks.pow(6));
+    me.expect(&received, ranks.pow(6));
+
+    // Hosts run far ahead of the GPU, and of each other.
+    let calls = if on_real_gpu() { 6000 } else { 30 };
+    std::thread::sleep(std::time::Duration::from_millis(100 * me.rank() as u64));
+    (0..calls).for_each(|_| sum(&group, &short, &me.stream).unwrap());
+    me.expect(&short, ranks.wrapping_pow(6 + calls));
+    assert_eq!(group.failure(), None);
+}
+
+/// The stand-in takes only schedules of a few ranks.
+pub fn most_ranks_of_schedules() -> usize {
+    let asked = std::env::var("TEST_SCHEDULE_RANKS").ok().and_then(|ranks| ranks.parse().ok());
+    asked.unwrap_or(if on_real_gpu() { 16 } else { 4 })
+}
+
+fn schedule_files() -> Vec<PathBuf> {
+    let corpus = project().join("../shared/msccl/corpus");
+    if !corpus.is_dir() {
+        println!("note: SKIPPED the corpus, as {} is absent", corpus.display());
+    }
+    let folders = [project().join("examples/schedules"), corpus];
+    let files = folders
+        .iter()
+        .filter_map(|folder| folder.read_dir().ok())
+        .flatten()
+        .map(|file| file.unwrap().path());
+    let mut files: Vec<_> =
+        files.filter(|path| path.extension().is_some_and(|end| end == "xml")).collect();
+    files.sort();
+    files
+}
+
+pub fn schedules(me: &Rank) {
+    let (bench, files) = (Bench::new(me, 16 << 20), schedule_files());
+    // Each rank verifies some of the files, to learn which ranks must load them.
+    let mut sizes = vec![0_u32; files.len()];
+    for (file, size) in files.iter().zip(&mut sizes).skip(me.rank()).step_by(me.world.size()) {
+        let standard = |schedule: &Schedule| {
+            kinds().any(|kind| kind.collective() == Some(schedule.collective()))
+        };
+        *size = Schedule::load(file)
+            .ok()
+            .filter(standard)
+            .map_or(0, |schedule| schedule.ranks() as u32);
+    }
+    me.world.all_reduce(&mut sizes, ReduceOp::Sum).unwrap();
+
+    let runnable: Vec<_> = files
+        .iter()
+        .zip(sizes)
+        .filter(|&(_, ranks)| (1..=me.world.size() as u32).contains(&ranks))
+        .collect();
+    assert!(runnable.len() >= 3);
+    for &(file, ranks) in &runnable {
+        let Some(group) = me.first(ranks as usize, Options::new().schedule(file)) else { continue };
+        eprintln!("{}", file.display());
+        let schedule = Schedule::load(file).unwrap();
+        let kind = kinds().find(|kind| kind.collective() == Some(schedule.collective())).unwrap();
+        for (placement, form) in
+            [(Placement::InPlace, Form::InPlace), (Placement::OutOfPlace, Form::OutOfPlace)]
+        {
+            let Some(plan) = schedule.plan(placement) else { continue };
+            let root = (0..ranks).find(|&root| plan.serves_root(root)).unwrap() as usize;
+            let (chunks, blocks) =
+                (plan.plan().chunks as usize, if kind.has_blocks() { ranks as usize } else { 1 });
+            let case = |count| Case { root, ..Case::new(kind, count, form) };
+            let cases = vec![
+                case(chunks * 64),
+                case(1),
+                Case { dtype: DataType::Bf16, op: ReduceOp::Average, ..case(chunks * 5 + 1) },
+                Case { scale: Some(Scale::Value), ..case(1021) },
+                case(300_007 / blocks),
+                Case { pinned_rank: Some(0), ..case(1_500_000 / blocks) },
+            ];
+            sample(cases, 2).for_each(|case| bench.check(&group, case));
+        }
+    }
+    if me.rank() == 0 {
+        println!("note: {} schedules ran", runnable.len());
+    }
+}
