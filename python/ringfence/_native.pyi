@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NoReturn, final
 
 from ringfence._types import Arguments, ErrorFactory
+from ringfence.lang._sites import Site, Sites
 
 __version__: str
 
@@ -86,3 +87,56 @@ class SharedBytes:
     def __new__(cls, errors: ErrorFactory, bytes: int) -> SharedBytes: ...
     @property
     def address(self) -> int: ...
+
+# Rank, buffer and index. Buffer 0 is the input, 1 the output, and others come from `add_scratch`.
+_Chunk = tuple[int, int, int]
+# A range's first chunk, and how many transfers there were when the reference was taken.
+_Reference = tuple[_Chunk, int]
+
+@final
+class Recorder:
+    """One MSCCLang program. Its faults are raised as `sites.error` makes them."""
+
+    def __new__(
+        cls,
+        sites: Sites,
+        name: str,
+        collective: tuple[str, bool, int | None, int],
+        lengths: tuple[int, int],
+        empty: list[tuple[int, int]],
+    ) -> Recorder:
+        """`collective` is its name, whether it is in place, its root and its number of ranks."""
+
+    @staticmethod
+    def fault(
+        sites: Sites, code: str, words: tuple[str, list[str], str], site: Site | None
+    ) -> Exception:
+        """`words` are the message, the notes and the help."""
+
+    def add_scratch(self, name: str) -> int: ...
+    def length(self, rank: int, buffer: int) -> int: ...
+    def describe(self, start: _Chunk, size: int) -> str: ...
+    def is_written(self, start: _Chunk, size: int) -> bool: ...
+    def contents(self, chunk: _Chunk) -> list[tuple[int, int]]:
+        """The rank and index of each input chunk that it adds up."""
+
+    def check_fresh(self, reference: _Reference, size: int, site: Site) -> None: ...
+    def record(
+        self,
+        reduces: bool,
+        references: tuple[_Reference, _Reference],
+        size: int,
+        route: tuple[int, int, int],
+        site: Site,
+    ) -> int:
+        """`route` is `sendtb`, `recvtb` and `ch`. Returns the number of transfers."""
+
+    def compile(
+        self,
+        protocol: str,
+        instances: tuple[int, bool],
+        manual: bool,
+        fusion: bool,
+        runtime: str | None,
+    ) -> tuple[str | Exception, list[str]]:
+        """`instances` is their number and whether they interleave. Returns XML and warnings."""

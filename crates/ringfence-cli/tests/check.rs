@@ -217,6 +217,8 @@ fn each_kind_of_malformed_file_is_refused_at_its_line() {
         assert!(found["help"].is_string(), "{to}");
     }
     assert_eq!(json("", &[])["verdict"], "malformed");
+    let vast = swap(4_000_000, "s i0 o0 4000000, rrc i0 o0 4000000");
+    assert_eq!(json(&vast, &[])["diagnostics"][0]["code"], "too-large");
 }
 
 #[test]

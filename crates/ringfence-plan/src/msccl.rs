@@ -8,6 +8,7 @@ mod links;
 mod lower;
 mod read;
 mod runtime;
+mod size;
 mod tag;
 mod write;
 
@@ -15,5 +16,5 @@ pub use algo::*;
 pub use check::{Report, Verdict, check, check_algo};
 pub use fifo::BoundedFifo;
 pub use links::Links;
-pub use read::{MAX_NESTING, MAX_STEPS};
 pub use runtime::{Limits, Runtime};
+pub use size::MAX_STEPS;

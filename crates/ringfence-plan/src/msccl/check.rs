@@ -1,6 +1,6 @@
 //! Gives a schedule its verdict.
 
-use super::{Algo, BoundedFifo, Links, explain, fifo, lower, read};
+use super::{Algo, BoundedFifo, Links, explain, fifo, lower, read, size};
 use crate::diagnostic::{Diagnostic, Place};
 use crate::{Collective, Defect, Source, Verified, verify};
 
@@ -76,6 +76,7 @@ pub fn check_algo(algo: Algo) -> Report {
 }
 
 fn verify_placements(algo: &Algo, links: &Links) -> Result<Vec<Verified>, (Verdict, Finding)> {
+    size::check(algo).map_err(|finding| (Verdict::Malformed, finding))?;
     let (mut plans, mut defects) = (Vec::new(), Vec::new());
     for placement in algo.placements() {
         match verify(lower::lower(algo, links, placement, None)) {

@@ -6,17 +6,14 @@ use quick_xml::Reader;
 use quick_xml::events::Event;
 
 use super::check::{Finding, malformed, too_large};
+use super::size::{MAX_BUFFER_CHUNKS, MAX_NESTING, MAX_STEPS};
 use super::tag::{Tag, not_xml};
 use super::{
     Algo, BUFFER_NAMES, Block, Dependency, Gpu, Instruction, Kind, LENGTH_ATTRIBUTES, Operand,
     Protocol,
 };
+use crate::MAX_RANKS;
 use crate::diagnostic::{Place, counted};
-use crate::{MAX_CHUNKS, MAX_RANKS};
-
-/// The most steps, and the most thread blocks, in one file.
-pub const MAX_STEPS: usize = 1 << 23;
-pub const MAX_NESTING: usize = 64;
 
 /// The elements that mean something, each only inside the one before.
 const ELEMENTS: [&str; 4] = ["algo", "gpu", "tb", "step"];
@@ -127,7 +124,7 @@ impl Builder {
             coll: tag.text("coll")?.trim().to_owned(),
             protocol: tag.one_of("proto", &Protocol::NAMES)?,
             channels: tag.count("nchannels", 0)?,
-            chunks: tag.limited("nchunksperloop", 1..=(MAX_CHUNKS / 2) as u32 / ranks)?,
+            chunks: tag.limited("nchunksperloop", 1..=MAX_BUFFER_CHUNKS)?,
             in_place: tag.flag("inplace")?,
             out_of_place: tag.optional("outofplace", Tag::flag)?,
             min_bytes: bytes("minBytes")?,

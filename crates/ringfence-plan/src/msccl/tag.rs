@@ -8,9 +8,8 @@ use quick_xml::events::BytesStart;
 use smallvec::SmallVec;
 
 use super::check::{Finding, malformed, too_large};
-use crate::diagnostic::{Place, excerpt};
-
-const MAX_ATTRIBUTES: usize = 256;
+use super::size::MAX_ATTRIBUTES;
+use crate::diagnostic::{Diagnostic, Place, excerpt};
 
 pub(super) struct Tag<'a> {
     pub name: &'a str,
@@ -121,7 +120,7 @@ impl<'a> Tag<'a> {
     }
 }
 
-pub(super) fn not_xml(cause: &dyn std::fmt::Display, at: u32) -> crate::diagnostic::Diagnostic {
+pub(super) fn not_xml(cause: &dyn std::fmt::Display, at: u32) -> Diagnostic {
     let cause: String = cause.to_string().chars().take(200).collect();
     malformed(format!("not well-formed XML: {cause}")).label(Place::Tag(at), "")
 }
