@@ -65,7 +65,7 @@ impl Call<'_> {
     pub fn issue(&self) -> Result<()> {
         let stream = self.lane.stream.as_deref().map(Stream::handle);
         // SAFETY: the requests lie within the lane's buffers, which nothing else touches until
-        // the call has returned, or but in the order of the same stream.
+        // the call has returned, except in the order of the same stream.
         unsafe {
             match (&self.lane.library, stream, self.requests.as_slice()) {
                 (Library::Ringfence(group), None, [request]) => group.call(request).map(drop),
@@ -91,7 +91,8 @@ impl Call<'_> {
         let (Library::Ringfence(group), None) = (&self.lane.library, &self.lane.stream) else {
             return self.issue().map(|()| Vec::new());
         };
-        // SAFETY: as in `issue`. After an error the lane closes the communicator first.
+        // SAFETY: as in `issue`. If one fails to start, the lane closes the communicator, and so ends
+        // the others, before it frees the buffers.
         self.requests.iter().map(|request| unsafe { group.start(request.clone()) }).collect()
     }
 

@@ -19,7 +19,7 @@ use super::nccl;
 use super::plot::Plot;
 use super::report::{Measurement, Percentiles, Report, Row};
 use super::sweep::Sweep;
-use super::table::Printer;
+use super::table::{self, Printer};
 use crate::outcome::{Status, Stop};
 
 /// Why a sweep ended early.
@@ -62,6 +62,7 @@ impl<'a> Session<'a> {
         all: &'a Communicator,
         plot: Option<Plot>,
     ) -> Result<Status, Halt> {
+        let stdout = table::take_stdout()?;
         let gpu = match args.device {
             Device::Cpu => None,
             Device::Cuda => Some(ringfence_cuda::Device::open(all.rank() % gpu_count()?)?),
@@ -71,7 +72,7 @@ impl<'a> Session<'a> {
         let mut lanes = session.open_lanes(&sweep.longest())?;
 
         let mut report = Report::new(args, all.size(), gpu.map(|gpu| gpu.name()).transpose()?);
-        let mut printer = (all.rank() == 0).then(|| Printer::new(args, sweep.rows.len()));
+        let mut printer = (all.rank() == 0).then(|| Printer::new(args, stdout, sweep.rows.len()));
         let mut printed = printer.iter_mut().try_for_each(|printer| printer.begin(&report));
         for cases in &sweep.rows {
             if session.greatest(f64::from(printed.is_err()))? > 0.0 {

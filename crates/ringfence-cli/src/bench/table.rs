@@ -1,6 +1,8 @@
 //! Prints a sweep as it goes: results on stdout, and progress on stderr.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -16,15 +18,23 @@ const CSV_COLUMNS: &str = "bytes,count,dtype,op,root,algorithm,out_of_place_us,i
 
 pub struct Printer<'a> {
     args: &'a Args,
+    stdout: File,
     done: usize,
     rows: usize,
     logged: Instant,
     algorithm: String,
 }
 
+/// Takes stdout for the results alone. What else is written there, such as NCCL's log, goes to stderr.
+pub fn take_stdout() -> io::Result<File> {
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdout(io::stderr())?;
+    Ok(stdout.into())
+}
+
 impl<'a> Printer<'a> {
-    pub fn new(args: &'a Args, rows: usize) -> Self {
-        Self { args, done: 0, rows, logged: Instant::now(), algorithm: String::new() }
+    pub fn new(args: &'a Args, stdout: File, rows: usize) -> Self {
+        Self { args, stdout, done: 0, rows, logged: Instant::now(), algorithm: String::new() }
     }
 
     pub fn begin(&mut self, report: &Report) -> io::Result<()> {
@@ -66,7 +76,7 @@ impl<'a> Printer<'a> {
         if live {
             let _ = write!(stderr, "\r\x1b[K");
         }
-        io::stdout().write_all(text.as_bytes())?;
+        self.stdout.write_all(text.as_bytes())?;
         if self.done < self.rows && (live || self.logged.elapsed() > LOG_INTERVAL) {
             self.logged = Instant::now();
             let end = if live { '\r' } else { '\n' };
