@@ -1,9 +1,11 @@
 //! Picks the kernel for a type, an operator and the processor at hand.
 
-use crate::element::{And, Average, Element, Max, Min, Number, Operator, Or, Product, Sum, Xor};
+use crate::element::{And, Average, Element, Max, Min, Operator, Or, Product, Scalar, Sum, Xor};
 use crate::float_mode::with_default_mode;
 use crate::kernel::{self, Kernel};
 use crate::narrow::{Bf16, F8E4M3, F8E5M2, F16};
+#[cfg(target_arch = "x86_64")]
+use crate::x86::{ymm, zmm};
 use crate::{DataType, Factor, ReduceOp};
 
 /// An instruction set that this processor has. Every one gives the same bits.
@@ -43,69 +45,80 @@ impl Isa {
     }
 }
 
+/// `$lanes` is the block of a type that the compiler vectorises. The three commonest floats have
+/// blocks of `$vectors` of the given vector types.
 macro_rules! instruction_set {
-    ($module:ident, $block:expr, $f16:ty $(, $features:literal)?) => {
+    ($module:ident, $lanes:expr, $vectors:expr, [$f32:ty, $bf16:ty, $f16:ty] $(, $features:literal)?) => {
         mod $module {
             use super::*;
 
             $(#[target_feature(enable = $features)])?
             #[inline(never)]
-            unsafe fn fold<T: Element, O: Operator<T::Wide>>(
+            unsafe fn fold<T: Element, V: Element, O: Operator<T::Wide> + Operator<V::Wide>, const BLOCK: usize>(
                 sources: &[*const u8],
                 destinations: &[*mut u8],
                 bytes: usize,
                 divisor: u32,
             ) {
                 // SAFETY: the caller's promises are passed on unchanged.
-                unsafe { kernel::fold::<T, O, $block>(sources, destinations, bytes, divisor) }
+                unsafe { kernel::fold::<T, V, O, BLOCK>(sources, destinations, bytes, divisor) }
             }
 
-            /// `Wrapping` is the unsigned twin of an integer, whose sums and products it shares.
-            fn arithmetic<T: Element, Wrapping: Element>(op: ReduceOp) -> Kernel {
+            fn arithmetic<T: Element, V: Element, const BLOCK: usize>(op: ReduceOp) -> Kernel {
                 match op {
-                    ReduceOp::Sum => fold::<Wrapping, Sum>,
-                    ReduceOp::Product => fold::<Wrapping, Product>,
-                    ReduceOp::Min => fold::<T, Min>,
-                    ReduceOp::Max => fold::<T, Max>,
-                    ReduceOp::Average => fold::<T, Average>,
-                    ReduceOp::BitAnd => fold::<u8, And>,
-                    ReduceOp::BitOr => fold::<u8, Or>,
-                    ReduceOp::BitXor => fold::<u8, Xor>,
+                    ReduceOp::Sum => fold::<T, V, Sum, BLOCK>,
+                    ReduceOp::Product => fold::<T, V, Product, BLOCK>,
+                    ReduceOp::Min => fold::<T, V, Min, BLOCK>,
+                    ReduceOp::Max => fold::<T, V, Max, BLOCK>,
+                    ReduceOp::Average => fold::<T, V, Average, BLOCK>,
+                    ReduceOp::BitAnd => fold::<u8, u8, And, $lanes>,
+                    ReduceOp::BitOr => fold::<u8, u8, Or, $lanes>,
+                    ReduceOp::BitXor => fold::<u8, u8, Xor, $lanes>,
                 }
+            }
+
+            fn plain<T: Element>(op: ReduceOp) -> Kernel {
+                arithmetic::<T, T, $lanes>(op)
             }
 
             pub fn select(dtype: DataType, op: ReduceOp) -> Kernel {
                 match dtype {
-                    DataType::Bool => arithmetic::<u8, u8>(match op {
+                    DataType::Bool => plain::<u8>(match op {
                         ReduceOp::Sum | ReduceOp::Max => ReduceOp::BitOr,
                         ReduceOp::Product | ReduceOp::Min => ReduceOp::BitAnd,
                         bitwise => bitwise,
                     }),
-                    DataType::I8 => arithmetic::<i8, u8>(op),
-                    DataType::U8 => arithmetic::<u8, u8>(op),
-                    DataType::I16 => arithmetic::<i16, u16>(op),
-                    DataType::U16 => arithmetic::<u16, u16>(op),
-                    DataType::I32 => arithmetic::<i32, u32>(op),
-                    DataType::U32 => arithmetic::<u32, u32>(op),
-                    DataType::I64 => arithmetic::<i64, u64>(op),
-                    DataType::U64 => arithmetic::<u64, u64>(op),
-                    DataType::F16 => arithmetic::<$f16, $f16>(op),
-                    DataType::Bf16 => arithmetic::<Bf16, Bf16>(op),
-                    DataType::F32 => arithmetic::<f32, f32>(op),
-                    DataType::F64 => arithmetic::<f64, f64>(op),
-                    DataType::F8E4M3 => arithmetic::<F8E4M3, F8E4M3>(op),
-                    DataType::F8E5M2 => arithmetic::<F8E5M2, F8E5M2>(op),
+                    DataType::I8 => plain::<i8>(op),
+                    DataType::U8 => plain::<u8>(op),
+                    DataType::I16 => plain::<i16>(op),
+                    DataType::U16 => plain::<u16>(op),
+                    DataType::I32 => plain::<i32>(op),
+                    DataType::U32 => plain::<u32>(op),
+                    DataType::I64 => arithmetic::<i64, i64, 16>(op),
+                    DataType::U64 => arithmetic::<u64, u64, 16>(op),
+                    DataType::F16 => arithmetic::<F16, $f16, $vectors>(op),
+                    DataType::Bf16 => arithmetic::<Bf16, $bf16, $vectors>(op),
+                    DataType::F32 => arithmetic::<f32, $f32, $vectors>(op),
+                    DataType::F64 => arithmetic::<f64, f64, 16>(op),
+                    DataType::F8E4M3 => arithmetic::<F8E4M3, F8E4M3, 16>(op),
+                    DataType::F8E5M2 => arithmetic::<F8E5M2, F8E5M2, 16>(op),
                 }
             }
         }
     };
 }
 
-instruction_set!(baseline, 16, F16);
+instruction_set!(baseline, 16, 16, [f32, Bf16, F16]);
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx2, 32, crate::narrow::F16c, "avx2,f16c");
+instruction_set!(avx2, 32, 2, [ymm::F32s, ymm::Bf16s, ymm::F16s], "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx512, 64, crate::narrow::F16c, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+instruction_set!(
+    avx512,
+    64,
+    2,
+    [zmm::F32s, zmm::Bf16s, zmm::F16s],
+    "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+);
 
 /// Folds buffers of one type with one operator.
 #[derive(Clone, Copy)]
@@ -181,7 +194,7 @@ pub unsafe fn scale(dtype: DataType, from: *const u8, to: *mut u8, bytes: usize,
 /// # Safety
 /// `at` is valid for one element.
 pub unsafe fn read_factor(dtype: DataType, at: *const u8) -> Factor {
-    unsafe fn read<T: Element>(at: *const u8) -> Factor {
+    unsafe fn read<T: Element<Wide: Scalar>>(at: *const u8) -> Factor {
         // SAFETY: the caller promises one element.
         unsafe { at.cast::<T>().read_unaligned() }.widen().to_factor()
     }

@@ -3,12 +3,16 @@
 use crate::Factor;
 
 /// A type that arithmetic is done in.
-pub trait Number: Copy {
+pub trait Number: Copy + Default {
     fn add(self, other: Self) -> Self;
     fn multiply(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
     fn divide(self, ranks: u32) -> Self;
+}
+
+/// A number that is one value, not a vector of them.
+pub trait Scalar: Number {
     fn from_factor(factor: Factor) -> Self;
     fn to_factor(self) -> Factor;
 }
@@ -19,26 +23,6 @@ pub trait Element: Copy {
 
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
-
-    #[inline(always)]
-    fn widen_block<const N: usize>(block: [Self; N]) -> [Self::Wide; N] {
-        convert(block, Self::widen)
-    }
-
-    #[inline(always)]
-    fn narrow_block<const N: usize>(block: [Self::Wide; N]) -> [Self; N] {
-        convert(block, Self::narrow)
-    }
-}
-
-/// `array::map` is not always inlined, and would then lose the caller's target features.
-#[inline(always)]
-pub fn convert<A: Copy, B: Copy, const N: usize>(from: [A; N], each: impl Fn(A) -> B) -> [B; N] {
-    let mut to = [each(from[0]); N];
-    for index in 0..N {
-        to[index] = each(from[index]);
-    }
-    to
 }
 
 macro_rules! own_accumulator {
@@ -89,7 +73,9 @@ macro_rules! integers {
                 // The number of ranks may not fit the element type.
                 (<$quotient>::from(self) / <$quotient>::from(ranks.max(1))) as Self
             }
+        }
 
+        impl Scalar for $type {
             fn from_factor(factor: Factor) -> Self {
                 match factor {
                     Factor::Float(value) => value as i128 as Self,
@@ -133,7 +119,9 @@ macro_rules! floats {
             fn divide(self, ranks: u32) -> Self {
                 self / ranks as Self
             }
+        }
 
+        impl Scalar for $type {
             fn from_factor(factor: Factor) -> Self {
                 match factor {
                     Factor::Float(value) => value as Self,
@@ -155,15 +143,18 @@ pub trait Operator<T> {
     /// Whether the result is divided by the caller's divisor.
     const DIVIDES: bool = false;
 
+    /// Whether the operator is used enough to be worth more code.
+    const COMMON: bool = false;
+
     fn apply(earlier: T, later: T) -> T;
 }
 
 macro_rules! operator {
-    ($name:ident, [$($generics:tt)*] $type:ty, $apply:expr $(, $divides:expr)?) => {
+    ($name:ident, [$($generics:tt)*] $type:ty, $apply:expr $(, $flag:ident)*) => {
         pub struct $name;
 
         impl<$($generics)*> Operator<$type> for $name {
-            $(const DIVIDES: bool = $divides;)?
+            $(const $flag: bool = true;)*
 
             #[inline(always)]
             fn apply(earlier: $type, later: $type) -> $type {
@@ -173,8 +164,8 @@ macro_rules! operator {
     };
 }
 
-operator!(Sum, [T: Number] T, T::add);
-operator!(Average, [T: Number] T, T::add, true);
+operator!(Sum, [T: Number] T, T::add, COMMON);
+operator!(Average, [T: Number] T, T::add, DIVIDES);
 operator!(Product, [T: Number] T, T::multiply);
 operator!(Min, [T: Number] T, T::least);
 operator!(Max, [T: Number] T, T::greatest);

@@ -1,72 +1,97 @@
 //! The loops, written once over fixed-size blocks that the compiler vectorises for each ISA.
 
 use crate::Factor;
-use crate::element::{Element, Number, Operator, convert};
+use crate::element::{Element, Number, Operator, Scalar};
 
 /// Sources, destinations, length in bytes, and the divisor of an average.
 pub type Kernel = unsafe fn(&[*const u8], &[*mut u8], usize, u32);
 
-/// Folds `N` elements at byte offset `at`. All sources are read before any destination is
-/// written, which is what lets a destination be one of the sources.
+/// Folds as many blocks of `N` elements as fit between the byte offsets `at` and `end`, and returns
+/// where it stopped. A block's sources are all read before it is written, which is what lets a
+/// destination be one of the sources.
 #[inline(always)]
-unsafe fn fold_block<T: Element, O: Operator<T::Wide>, const N: usize>(
+unsafe fn fold_blocks<T: Element, O: Operator<T::Wide>, const N: usize>(
     first: *const u8,
     rest: &[*const u8],
     destinations: &[*mut u8],
-    at: usize,
+    mut at: usize,
+    end: usize,
     divisor: u32,
-) {
-    // SAFETY: the caller promises `N` elements at `at` in every operand.
-    unsafe {
-        let mut total = T::widen_block(first.add(at).cast::<[T; N]>().read_unaligned());
-        for source in rest {
-            let next = T::widen_block(source.add(at).cast::<[T; N]>().read_unaligned());
-            for lane in 0..N {
-                total[lane] = O::apply(total[lane], next[lane]);
+) -> usize {
+    for _ in 0..(end - at) / size_of::<[T; N]>() {
+        let mut total = [T::Wide::default(); N];
+        // SAFETY: the caller promises `end` bytes in every operand, and this block is within them.
+        unsafe {
+            // Lane by lane through pointers: whole arrays, moved by value, end up on the stack.
+            let load = |from: *const u8, lane| from.add(at).cast::<T>().add(lane).read_unaligned();
+            for (lane, total) in total.iter_mut().enumerate() {
+                *total = load(first, lane).widen();
+            }
+            for &source in rest {
+                for (lane, total) in total.iter_mut().enumerate() {
+                    *total = O::apply(*total, load(source, lane).widen());
+                }
+            }
+            if O::DIVIDES {
+                for total in &mut total {
+                    *total = total.divide(divisor);
+                }
+            }
+            for destination in destinations {
+                for (lane, total) in total.iter().enumerate() {
+                    destination.add(at).cast::<T>().add(lane).write_unaligned(T::narrow(*total));
+                }
             }
         }
-        if O::DIVIDES {
-            total = convert(total, |value| value.divide(divisor));
-        }
-        let result = T::narrow_block(total);
-        for destination in destinations {
-            destination.add(at).cast::<[T; N]>().write_unaligned(result);
-        }
+        at += size_of::<[T; N]>();
     }
+    at
 }
 
+/// Folds `BLOCK`s of `V`, which is `T` or a vector of it, and then what is left.
+///
 /// # Safety
 /// As for [`crate::Reducer::fold`].
 #[inline(always)]
-pub unsafe fn fold<T: Element, O: Operator<T::Wide>, const BLOCK: usize>(
+pub unsafe fn fold<
+    T: Element,
+    V: Element,
+    O: Operator<T::Wide> + Operator<V::Wide>,
+    const BLOCK: usize,
+>(
     sources: &[*const u8],
     destinations: &[*mut u8],
     bytes: usize,
     divisor: u32,
 ) {
     let Some((&first, rest)) = sources.split_first() else { return };
-    let (size, mut at) = (size_of::<T>(), 0);
-    // SAFETY: each loop runs only while its block fits in the `bytes` that the caller promises.
+    // SAFETY: the caller promises `bytes` in every operand.
     unsafe {
-        while bytes - at >= BLOCK * size {
-            fold_block::<T, O, BLOCK>(first, rest, destinations, at, divisor);
-            at += BLOCK * size;
-        }
-        while bytes - at >= 8 * size {
-            fold_block::<T, O, 8>(first, rest, destinations, at, divisor);
-            at += 8 * size;
-        }
-        while bytes - at >= size {
-            fold_block::<T, O, 1>(first, rest, destinations, at, divisor);
-            at += size;
-        }
+        // With the commonest shapes spelt out, their pointers stay in registers.
+        let common = <O as Operator<T::Wide>>::COMMON;
+        let at = match (rest, destinations) {
+            (&[second], &[only]) if common => {
+                fold_blocks::<V, O, BLOCK>(first, &[second], &[only], 0, bytes, divisor)
+            }
+            (&[second], &[one, other]) if common => {
+                fold_blocks::<V, O, BLOCK>(first, &[second], &[one, other], 0, bytes, divisor)
+            }
+            _ => fold_blocks::<V, O, BLOCK>(first, rest, destinations, 0, bytes, divisor),
+        };
+        let at = fold_blocks::<T, O, 8>(first, rest, destinations, at, bytes, divisor);
+        fold_blocks::<T, O, 1>(first, rest, destinations, at, bytes, divisor);
     }
 }
 
 /// # Safety
 /// As for [`crate::scale`].
 #[inline(never)]
-pub unsafe fn scale<T: Element>(from: *const u8, to: *mut u8, bytes: usize, factor: Factor) {
+pub unsafe fn scale<T: Element<Wide: Scalar>>(
+    from: *const u8,
+    to: *mut u8,
+    bytes: usize,
+    factor: Factor,
+) {
     let (from, to, factor) = (from.cast::<T>(), to.cast::<T>(), T::Wide::from_factor(factor));
     for index in 0..bytes / size_of::<T>() {
         // SAFETY: the caller promises `bytes` at both pointers.

@@ -8,6 +8,8 @@ mod float_mode;
 mod kernel;
 mod narrow;
 mod types;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use dispatch::{Isa, Reducer, read_factor, scale};
 pub use types::{DataType, Factor, ReduceOp};
