@@ -136,6 +136,12 @@ impl Group {
 
     pub(crate) fn wake_all(&self) {
         Doorbell::after_publishing();
+        self.ring_all();
+    }
+
+    /// As `wake_all`, for a caller that has made the fence.
+    #[inline]
+    pub(crate) fn ring_all(&self) {
         self.neighbours.iter().for_each(|neighbour| neighbour.ring());
     }
 }

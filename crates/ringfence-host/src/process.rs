@@ -46,8 +46,13 @@ impl Neighbour {
     #[inline]
     pub fn ring(&self) {
         if self.doorbell().ring() {
-            let _ = futex::wake(&self.doorbell().word, futex::Flags::empty(), i32::MAX as u32);
+            self.wake_futex();
         }
+    }
+
+    #[cold]
+    fn wake_futex(&self) {
+        let _ = futex::wake(&self.doorbell().word, futex::Flags::empty(), i32::MAX as u32);
     }
 
     pub fn is_dead(&self) -> bool {

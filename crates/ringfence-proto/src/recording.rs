@@ -70,6 +70,8 @@ pub struct Recording {
     pub global_rank: Option<usize>,
     /// The first error that a communicator of the process reported.
     pub failure: Option<String>,
+    /// Earlier calls have been overwritten.
+    pub wrapped: bool,
     /// Oldest first.
     pub calls: Vec<RecordedCall>,
 }
@@ -186,6 +188,7 @@ impl Recording {
                 .filter(|&rank| rank != u64::MAX)
                 .map(|rank| rank as usize),
             failure: text(FAILURE_AT, HEADER_BYTES),
+            wrapped: entries.first().is_some_and(|(order, _)| *order > 1),
             calls: entries.chunk_by(is_continued).filter_map(read_call).collect(),
         })
     }

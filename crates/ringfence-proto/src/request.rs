@@ -16,6 +16,14 @@ impl Span {
     pub fn new<T>(start: *const T, count: usize) -> Self {
         Self { address: start.expose_provenance(), count }
     }
+
+    /// For spans of elements of `size` bytes, whose ends do not overflow.
+    #[inline]
+    fn overlaps(self, other: Self, size: usize) -> bool {
+        self.count.min(other.count) > 0
+            && self.address < other.address + other.count * size
+            && other.address < self.address + self.count * size
+    }
 }
 
 /// A call's input or output.
@@ -148,19 +156,28 @@ impl Request {
     }
 
     /// Checks the arguments of `rank` among `ranks`, or names the one that is wrong.
-    #[inline]
+    #[inline(always)]
     pub fn validate(&self, rank: usize, ranks: usize) -> Result<(Call, Placement), String> {
         let Self { kind, dtype, .. } = *self;
         self.check_operator()?;
         let root = self.check_peer(ranks)?;
         let (input_blocked, output_blocked) = self.blocked_sides();
         let (has_input, has_output) = (self.has_input(rank), self.has_output(rank));
-        let measure = |name, blocks: &Blocks, blocked: bool| {
-            measure(name, blocks, if blocked { Some((rank, ranks)) } else { None }, dtype)
+        let input = match has_input {
+            true => {
+                Some(measure("input", &self.input, input_blocked.then_some((rank, ranks)), dtype)?)
+            }
+            false => None,
         };
-        let input = has_input.then(|| measure("input", &self.input, input_blocked)).transpose()?;
-        let output =
-            has_output.then(|| measure("output", &self.output, output_blocked)).transpose()?;
+        let output = match has_output {
+            true => Some(measure(
+                "output",
+                &self.output,
+                output_blocked.then_some((rank, ranks)),
+                dtype,
+            )?),
+            false => None,
+        };
 
         let mut lengths = input.or(output).unwrap_or_default();
         let mut placement = Placement::OutOfPlace;
@@ -195,7 +212,7 @@ impl Request {
         Ok((call, placement))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_operator(&self) -> Result<(), String> {
         let Self { op, dtype, .. } = self;
         if !self.kind.reduces() {
@@ -220,7 +237,7 @@ impl Request {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_peer(&self, ranks: usize) -> Result<u32, String> {
         let name = match self.kind {
             CallKind::Send => "destination",
@@ -268,14 +285,8 @@ impl Request {
     }
 
     /// Refuses every overlap but the in-place one.
-    #[inline]
+    #[inline(always)]
     fn placement(&self, rank: usize, ranks: usize) -> Result<Placement, String> {
-        let size = self.dtype.size();
-        let overlap = |a: &Span, b: &Span| {
-            a.count.min(b.count) > 0
-                && a.address < b.address + b.count * size
-                && b.address < a.address + a.count * size
-        };
         let (input_blocked, output_blocked) = self.blocked_sides();
         if let (Blocks::Whole(input), Blocks::Whole(output)) = (&self.input, &self.output) {
             let in_place = match (input_blocked, output_blocked) {
@@ -283,7 +294,7 @@ impl Request {
                 (false, true) => self.output.block(rank, ranks, self.dtype) == *input,
                 _ => input == output,
             };
-            return match (in_place, overlap(input, output)) {
+            return match (in_place, input.overlaps(*output, self.dtype.size())) {
                 (true, _) if self.kind != CallKind::AllToAllV || input.count == 0 => {
                     Ok(Placement::InPlace)
                 }
@@ -292,6 +303,12 @@ impl Request {
             };
         }
 
+        self.listed_placement(rank, ranks)
+    }
+
+    fn listed_placement(&self, rank: usize, ranks: usize) -> Result<Placement, String> {
+        let (size, (input_blocked, output_blocked)) = (self.dtype.size(), self.blocked_sides());
+        let overlap = |a: &Span, b: &Span| a.overlaps(*b, size);
         // Each side as (span, the rank whose block it is).
         let pieces = |blocks: &Blocks, blocked: bool| -> Vec<(Span, usize)> {
             let all = (0..ranks).map(|peer| (blocks.block(peer, ranks, self.dtype), peer));
@@ -342,7 +359,7 @@ struct Lengths {
 }
 
 /// `blocked` is this rank and the number of ranks, where the buffer holds a block for each.
-#[inline]
+#[inline(always)]
 fn measure(
     name: &str,
     blocks: &Blocks,

@@ -8,9 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringfence_host::{Application, Group, Patience, Token};
-use ringfence_proto::Member;
 
-use crate::flight::{self, Flight};
+use crate::flight::Flight;
 use crate::progress::Engine;
 use crate::schedules::Schedules;
 use crate::{Error, ErrorKind, Options, Result, UniqueId, bootstrap, environment, launcher};
@@ -41,23 +40,19 @@ impl Communicator {
             return Err(Error::new(ErrorKind::InvalidArgument, [], message));
         }
         let mut application = Application::new(rank, (0..size).collect(), options.global_rank)?;
-        let (timeout, schedules) = Self::configure(&options, &application.member, size)
-            .unwrap_or_else(|trouble| {
-                application.trouble = Some(trouble);
-                (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
-            });
+        let (timeout, schedules) = Self::configure(&options, size).unwrap_or_else(|trouble| {
+            application.trouble = Some(trouble);
+            (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
+        });
+        let flight =
+            Flight::new(&application.member, size, id.token.name, options.writes_recordings);
+        application.trouble = application.trouble.take().or(flight.as_ref().err().cloned());
         application.settings.push(("their schedules".to_owned(), schedules.summary()));
 
         let transport =
             bootstrap::connect(id, application, &Patience::new(timeout, &*options.interrupt))?;
         transport.group.set_timeout(timeout);
-        let flight = Flight::new(
-            flight::recorder(&transport.peers.members()[rank])?,
-            id.token.name,
-            rank,
-            size,
-        );
-        let engine = Arc::new(Engine::new(transport, flight, options.interrupt.clone())?);
+        let engine = Arc::new(Engine::new(transport, flight?, options.interrupt.clone())?);
         Ok(Self {
             engine,
             schedules,
@@ -68,13 +63,8 @@ impl Communicator {
         })
     }
 
-    fn configure(
-        options: &Options,
-        member: &Member,
-        size: usize,
-    ) -> Result<(Option<Duration>, Schedules)> {
+    fn configure(options: &Options, size: usize) -> Result<(Option<Duration>, Schedules)> {
         environment::review()?;
-        flight::recorder(member)?;
         let timeout =
             options.timeout.or(environment::timeout()?).unwrap_or(options.default_timeout);
         let schedules = match &options.schedule {

@@ -20,20 +20,20 @@ pub(crate) struct Flight {
     recorder: &'static Recorder,
     seat: Seat,
     collectives: AtomicU64,
-}
-
-/// The process's recorder, which writes to the folder in `RINGFENCE_RECORD` if that is set.
-pub(crate) fn recorder(member: &Member) -> Result<&'static Recorder> {
-    let folder = std::env::var_os("RINGFENCE_RECORD").filter(|folder| !folder.is_empty());
-    Recorder::get(member, folder.as_ref().map(Path::new)).map_err(|error| {
-        Error::new(ErrorKind::Configuration, [], format!("RINGFENCE_RECORD: {error}"))
-    })
+    writes_files: bool,
 }
 
 impl Flight {
-    pub fn new(recorder: &'static Recorder, group: u64, rank: usize, size: usize) -> Self {
-        let seat = Seat { group: group | 1, rank: rank as u32, size: size as u32 };
-        Self { recorder, seat, collectives: AtomicU64::new(0) }
+    /// The process's first communicator starts the recorder, in the folder that `RINGFENCE_RECORD`
+    /// names if that is set.
+    pub fn new(member: &Member, size: usize, group: u64, writes_files: bool) -> Result<Self> {
+        let folder = std::env::var_os("RINGFENCE_RECORD")
+            .filter(|folder| writes_files && !folder.is_empty());
+        let recorder = Recorder::get(member, folder.as_ref().map(Path::new)).map_err(|error| {
+            Error::new(ErrorKind::Configuration, [], format!("RINGFENCE_RECORD: {error}"))
+        })?;
+        let seat = Seat { group: group | 1, rank: member.rank as u32, size: size as u32 };
+        Ok(Self { recorder, seat, collectives: AtomicU64::new(0), writes_files })
     }
 
     #[inline]
@@ -72,7 +72,8 @@ impl Flight {
     #[cold]
     pub fn failed(&self, cause: Error) -> Error {
         // An abort is how many programs shut down, and a bad argument explains itself.
-        if cause.kind() != ErrorKind::Aborted
+        if self.writes_files
+            && cause.kind() != ErrorKind::Aborted
             && self.recorder.note_failure(&cause)
             && cause.kind() != ErrorKind::InvalidArgument
         {

@@ -41,5 +41,6 @@ pub use bootstrap::UniqueId;
 pub use buffer::{Element, SharedBuffer};
 pub use collectives::Pending;
 pub use communicator::Communicator;
+pub use cuda::OnStream;
 pub use options::Options;
 pub use ringfence_proto::{DataType, Error, ErrorKind, Factor, ReduceOp, Result};

@@ -19,13 +19,21 @@ pub struct Options {
     pub(crate) schedule: Option<NamedSchedule>,
     pub(crate) interrupt: Interrupt,
     pub(crate) global_rank: Option<usize>,
+    pub(crate) writes_recordings: bool,
 }
 
 impl Options {
     /// The defaults, which the environment may change.
     pub fn new() -> Self {
         let (default_timeout, interrupt) = (Some(Duration::from_secs(1800)), Arc::new(|| false));
-        Self { timeout: None, default_timeout, schedule: None, interrupt, global_rank: None }
+        Self {
+            timeout: None,
+            default_timeout,
+            schedule: None,
+            interrupt,
+            global_rank: None,
+            writes_recordings: true,
+        }
     }
 
     /// How long joining, and each call, may wait for a peer. `None` is no limit. The default is
@@ -58,6 +66,12 @@ impl Options {
     #[doc(hidden)]
     pub fn default_timeout(self, limit: Option<Duration>) -> Self {
         Self { default_timeout: limit, ..self }
+    }
+
+    /// Keeps the flight recording in memory whatever happens, as a replay of one must.
+    #[doc(hidden)]
+    pub fn unrecorded(self) -> Self {
+        Self { writes_recordings: false, ..self }
     }
 
     /// This process's rank in the whole job, which errors give beside its rank in the group.

@@ -12,6 +12,7 @@ pub use ringfence_proto::{Blocks, CallKind, Premultiply, Request, Span};
 
 pub use crate::environment::log_warnings;
 pub use crate::progress::{Receipt, Work};
+pub use crate::schedules::schedule_files;
 use crate::{Communicator, Error, ErrorKind, Result};
 
 #[doc(hidden)]
@@ -20,7 +21,7 @@ impl Communicator {
     ///
     /// # Safety
     /// The request's buffers are valid until then. Nothing else writes them, or reads its output.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(&self, request: &Request) -> Result<Receipt> {
         // SAFETY: the caller's promises are passed on unchanged.
         unsafe { self.engine.call(request, self.prepared(request, Mode::Blocking)?) }
@@ -64,7 +65,7 @@ impl Communicator {
     }
 
     /// Validates and records a call, and picks the user's schedule if one serves it.
-    #[inline]
+    #[inline(always)]
     fn prepared(&self, request: &Request, mode: Mode) -> Result<Prepared> {
         self.engine.check_open()?;
         let prepared = self
@@ -74,7 +75,7 @@ impl Communicator {
         Ok(prepared)
     }
 
-    #[inline]
+    #[inline(always)]
     fn plan_for(&self, request: &Request) -> Result<Prepared, String> {
         let (mut call, placement) = request.validate(self.rank(), self.size())?;
         let schedule =

@@ -1,7 +1,7 @@
 //! The user's schedules: loading them, and choosing one for a call.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -195,8 +195,12 @@ fn load(path: &Path) -> Result<Loaded> {
     Loaded::new(path, Schedule::load(path))
 }
 
-/// Loads each file, and each folder's XML files in the order of their names.
-fn load_list(list: &OsString) -> Result<Vec<Loaded>> {
+fn load_list(list: &OsStr) -> Result<Vec<Loaded>> {
+    schedule_files(list)?.iter().map(|path| load(path)).collect()
+}
+
+/// Each file of a list, and each folder's XML files in the order of their names.
+pub fn schedule_files(list: &OsStr) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in std::env::split_paths(list).filter(|path| !path.as_os_str().is_empty()) {
         if !path.is_dir() {
@@ -225,5 +229,5 @@ fn load_list(list: &OsString) -> Result<Vec<Loaded>> {
         found.sort();
         files.append(&mut found);
     }
-    files.iter().map(|path| load(path)).collect()
+    Ok(files)
 }

@@ -66,7 +66,6 @@ impl Exchange {
             if !seat.has_met(spins)? {
                 return Ok(progress);
             }
-            seat.wake_peers();
             check_counts(seat, request)?;
             // SAFETY: the caller lends its buffers until the call ends. After an error, nothing
             // polls this mailbox again.

@@ -179,11 +179,11 @@ impl LanesRun {
         }
         let whole_folds = schedule.folds_in_rank_order();
         while self.window.bytes > 0 && !self.cursor.is_finished() {
-            seat.wake_peers();
             if self
                 .cursor
                 .advance(lanes, &mut Driver { seat, mover, window: &self.window, whole_folds })
             {
+                seat.group().wake_all();
                 progress = Progress::Moved;
             } else if spins == 0 {
                 return Ok(progress);
@@ -309,7 +309,7 @@ impl LanesRun {
 
 /// Made only by `poll`, for a window that it has opened on the caller's buffers.
 struct Driver<'a> {
-    seat: &'a mut Seat,
+    seat: &'a Seat,
     mover: &'a mut Mover,
     window: &'a Window,
     whole_folds: bool,
@@ -348,7 +348,6 @@ impl Machine for Driver<'_> {
     fn signal(&mut self, index: u32) {
         let group = self.seat.group();
         group.arena.events(group.rank())[index as usize].set(self.seat.meeting());
-        self.seat.published();
     }
 
     fn has_happened(&self, event: Event) -> bool {

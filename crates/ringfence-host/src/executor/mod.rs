@@ -3,6 +3,7 @@
 //! Every call starts with a meeting at which ranks compare fingerprints. Built-ins then run as
 //! [`rounds`], any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
 
+mod binding;
 mod exchange;
 mod lanes;
 mod mover;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 use ringfence_plan::Placement;
 use ringfence_plan::builtin::Algorithm;
-use ringfence_proto::{CallKind, Choice, Error, Request, Result};
+use ringfence_proto::{CallKind, Error, Request, Result};
 
 use self::exchange::Exchange;
 use self::lanes::LanesRun;
@@ -60,13 +61,7 @@ impl Executor {
         }
     }
 
-    #[inline]
-    fn choice(&self, prepared: &Prepared) -> Choice {
-        let group = self.seat.group();
-        Choice::for_call(&prepared.call, group.size(), group.is_crowded())
-    }
-
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
         let call = &prepared.call;
         self.mover.begin(call, self.seat.group().size());
@@ -75,9 +70,8 @@ impl Executor {
                 self.lanes.begin(&self.seat, request, prepared, schedule)?;
                 Running::Lanes
             }
-            (Some(collective), None) => {
-                let choice = self.choice(prepared);
-                self.rounds.begin(&self.seat, request, prepared, collective, choice)?;
+            (Some(_), None) => {
+                self.rounds.begin(&self.seat, request, prepared)?;
                 Running::Rounds
             }
             (None, _) if call.kind == CallKind::AllToAllV => {
@@ -129,7 +123,6 @@ impl Collectives for Executor {
                     .map(|met| if met { Progress::Done } else { Progress::Blocked }),
             }
         };
-        seat.wake_peers();
         progress.or_else(|error| self.recover(request, error))
     }
 
@@ -156,7 +149,7 @@ impl Collectives for Executor {
             _ if rounds::offer(self.seat.group(), request, prepared).is_some() => {
                 Algorithm::Direct.name()
             }
-            _ => self.choice(prepared).algorithm.name(),
+            _ => rounds::choice(self.seat.group(), prepared).algorithm.name(),
         }
         .to_owned()
     }

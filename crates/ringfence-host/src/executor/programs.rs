@@ -1,22 +1,13 @@
 //! This rank's part of each built-in plan that its communicator has used.
 
-use std::ops::Index;
-
 use ringfence_plan::builtin::Shape;
 use ringfence_plan::{Collective, Placement};
 use ringfence_proto::{Error, ErrorKind, Result, Rounds, builtin};
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct ProgramId(usize);
-
+/// Indexed by [`key`]: hashing would cost as much as the rest of a small call.
 #[derive(Default)]
-pub struct Programs {
-    /// Indexed by [`key`]: hashing would cost as much as the rest of a small call.
-    by_shape: Vec<Option<ProgramId>>,
-    programs: Vec<Rounds>,
-}
+pub struct Programs(Vec<Option<Box<Rounds>>>);
 
-#[inline]
 fn key(shape: Shape) -> usize {
     const COLLECTIVES: usize = Collective::Custom as usize + 1;
     const ALGORITHMS: usize = 4;
@@ -26,36 +17,20 @@ fn key(shape: Shape) -> usize {
 }
 
 impl Programs {
-    #[inline]
-    pub fn find(&mut self, shape: Shape, rank: usize) -> Result<ProgramId> {
-        match self.by_shape.get(key(shape)) {
-            Some(Some(id)) => Ok(*id),
-            _ => self.add(shape, rank),
+    pub fn find(&mut self, shape: Shape, rank: usize) -> Result<&Rounds> {
+        self.0.resize(self.0.len().max(key(shape) + 1), None);
+        match &mut self.0[key(shape)] {
+            Some(known) => Ok(known),
+            vacant => {
+                let rounds = Rounds::of(&*builtin(shape)?, rank).ok_or_else(|| {
+                    Error::new(
+                        ErrorKind::Configuration,
+                        [],
+                        format!("the plan for {shape:?} is not made of rounds"),
+                    )
+                })?;
+                Ok(vacant.insert(Box::new(rounds)))
+            }
         }
-    }
-
-    #[cold]
-    fn add(&mut self, shape: Shape, rank: usize) -> Result<ProgramId> {
-        let rounds = Rounds::of(&*builtin(shape)?, rank).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Configuration,
-                [],
-                format!("the plan for {shape:?} is not made of rounds"),
-            )
-        })?;
-        let id = ProgramId(self.programs.len());
-        self.programs.push(rounds);
-        self.by_shape.resize(self.by_shape.len().max(key(shape) + 1), None);
-        self.by_shape[key(shape)] = Some(id);
-        Ok(id)
-    }
-}
-
-impl Index<ProgramId> for Programs {
-    type Output = Rounds;
-
-    #[inline]
-    fn index(&self, id: ProgramId) -> &Rounds {
-        &self.programs[id.0]
     }
 }

@@ -1,23 +1,20 @@
-//! The tuned path, for plans that match [`Rounds`].
+//! The tuned path, for plans that match [`ringfence_proto::Rounds`].
 //!
-//! Chunks are contiguous runs of the caller's buffers, and each epoch moves one slice of every
-//! chunk. A tiny single-shot call keeps its shared buffer in the note, beside the fingerprint.
-//!
-//! A rank whose buffers peers can map offers them in its first note, and starts on the direct
-//! plan. Whether it can is local knowledge, so it is no part of the fingerprint: if only some
-//! ranks offer, all start again on the staged plan, having written nothing but their stages.
+//! A rank whose buffers peers can map offers them in its first note, and stages nothing, in the
+//! hope of running the direct plan. Whether it can is local knowledge, so it is no part of the
+//! fingerprint: if only some ranks offer, all start again on the staged plan.
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{Ordering, fence};
 
 use ringfence_plan::builtin::{Algorithm, Shape};
-use ringfence_plan::{Address, Buffer, Collective, Placement};
-use ringfence_proto::{Blocks, CallKind, Choice, Factor, Request, Result, Rounds, Span, Transfer};
+use ringfence_plan::{Collective, Placement};
+use ringfence_proto::{Blocks, Call, CallKind, Choice, Fingerprint, Request, Result};
 
-use super::mover::{Mover, Workspace, factor_of, scale};
-use super::programs::{ProgramId, Programs};
+use super::binding::Binding;
+use super::mover::{Mover, Workspace, factor_of};
+use super::programs::Programs;
 use super::seat::Seat;
-use crate::arena::NOTE_BYTES;
 use crate::group::Group;
 use crate::heap::{Imports, Location};
 use crate::transport::{Prepared, Progress};
@@ -25,10 +22,7 @@ use crate::transport::{Prepared, Progress};
 /// Below this, a second meeting costs more than the copies that the direct plan saves.
 const DIRECT_MIN_BYTES: usize = 32 << 10;
 /// Long enough to hide the meetings, short enough for a poll to return soon.
-const DIRECT_SLICE_BYTES: usize = 4 << 20;
-/// What a rank stages in one epoch, at most.
-const STAGED_BYTES: usize = 1 << 20;
-const LINE: usize = 64;
+const DIRECT: Choice = Choice { algorithm: Algorithm::Direct, slice_bytes: 1 << 20 };
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -64,26 +58,15 @@ pub fn offer(group: &Group, request: &Request, prepared: &Prepared) -> Option<Of
     Some(Offer { made: 1, input, output })
 }
 
-/// How a program's chunks and slices fall on the call's bytes.
-#[derive(Clone, Copy, Default)]
-struct Geometry {
-    /// Of the longer buffer, were its blocks even.
-    total: usize,
-    /// Of the longest chunk.
-    chunk: usize,
-    /// Also the distance between chunks of a shared buffer.
-    slice: usize,
-    in_note: bool,
-}
-
 #[derive(Default)]
 pub struct RoundsRun {
     programs: Programs,
-    program: ProgramId,
-    geometry: Geometry,
-    /// What to start again on if the ranks' offers differ. `None` in calls that carry no offers.
-    fallback: Option<(ProgramId, Geometry)>,
-    offer: Offer,
+    binding: Binding,
+    /// The call that `binding` would serve again, wherever its buffers are.
+    bound_for: Option<(Fingerprint, Placement)>,
+    direct: bool,
+    /// This rank's offer, until the first meeting of a call that is large enough for offers.
+    offer: Option<(Offer, Call, Placement)>,
     /// Bytes of each chunk that earlier epochs moved.
     done: usize,
     round: usize,
@@ -100,37 +83,49 @@ impl RoundsRun {
         Self { peer_buffers: vec![[0; 2]; ranks], imports, ..Self::default() }
     }
 
-    #[inline]
-    pub fn begin(
+    #[inline(always)]
+    pub fn begin(&mut self, seat: &Seat, request: &Request, prepared: &Prepared) -> Result<()> {
+        let Prepared { call, placement, .. } = prepared;
+        let is_listed = |side: &Blocks| matches!(side, Blocks::Listed(_));
+        let repeatable = !is_listed(&request.input) && !is_listed(&request.output);
+        let key = repeatable.then(|| (seat.fingerprint(), *placement));
+        if key.is_none() || key != self.bound_for {
+            self.bind(seat, request, call, *placement, choice(seat.group(), prepared))?;
+            self.bound_for = key;
+        }
+        if may_go_direct(prepared, seat.group().size()) {
+            self.offer = Some((
+                offer(seat.group(), request, prepared).unwrap_or_default(),
+                *call,
+                *placement,
+            ));
+        }
+        (self.done, self.round, self.at_meeting) = (0, 0, false);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn bind(
         &mut self,
         seat: &Seat,
         request: &Request,
-        prepared: &Prepared,
-        collective: Collective,
+        call: &Call,
+        placement: Placement,
         choice: Choice,
     ) -> Result<()> {
-        let (group, Prepared { call, placement, .. }) = (seat.group(), prepared);
-        let (ranks, bytes) = (group.size(), call.count as usize * call.dtype.size());
-        let mut load = |algorithm, slice_bytes| -> Result<_> {
-            let shape = Shape {
-                collective,
-                algorithm,
-                placement: *placement,
-                ranks: ranks as u32,
-                root: call.root,
-            };
-            let id = self.programs.find(shape, group.rank())?;
-            Ok((id, Geometry::new(&self.programs[id], call.kind.has_blocks(), bytes, slice_bytes)))
+        let (group, collective) =
+            (seat.group(), call.kind.collective().unwrap_or(Collective::Custom));
+        let shape = Shape {
+            collective,
+            algorithm: choice.algorithm,
+            placement,
+            ranks: group.size() as u32,
+            root: call.root,
         };
-        let staged = load(choice.algorithm, choice.slice_bytes)?;
-        let offer = offer(group, request, prepared);
-        (self.program, self.geometry) = match offer {
-            Some(_) => load(Algorithm::Direct, DIRECT_SLICE_BYTES)?,
-            None => staged,
-        };
-        self.fallback = may_go_direct(prepared, ranks).then_some(staged);
-        self.offer = offer.unwrap_or_default();
-        (self.done, self.round, self.at_meeting) = (0, 0, false);
+        let program = self.programs.find(shape, group.rank())?;
+        let bytes = call.count as usize * call.dtype.size();
+        self.binding.bind(program, seat, request, (bytes, choice.slice_bytes), &self.peer_buffers);
+        (self.direct, self.bound_for) = (program.direct, None);
         Ok(())
     }
 
@@ -138,7 +133,7 @@ impl RoundsRun {
     ///
     /// # Safety
     /// As for [`crate::Collectives::poll`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn poll(
         &mut self,
         seat: &mut Seat,
@@ -146,8 +141,6 @@ impl RoundsRun {
         request: &Request,
         spins: u32,
     ) -> Result<Progress> {
-        // SAFETY: the factor is one of the request's buffers.
-        let factor = unsafe { factor_of(request) };
         let mut progress = Progress::Blocked;
         loop {
             if self.at_meeting {
@@ -155,43 +148,39 @@ impl RoundsRun {
                     return Ok(progress);
                 }
                 self.at_meeting = false;
-                if !self.geometry.in_note {
-                    seat.wake_peers();
-                }
-                if let Some(staged) = self.fallback.take()
-                    && !self.settle_offers(seat)?
-                {
-                    ((self.program, self.geometry), self.round) = (staged, 0);
-                    seat.next_epoch();
+                if self.offer.is_some() {
+                    self.settle_offers(seat, request)?;
                 }
             }
             progress = Progress::Moved;
 
-            let factor =
-                factor.map(|factor| (factor, self.premultiplied.reserve(self.geometry.slice)));
-            let program = &self.programs[self.program];
-            for transfer in &program.rounds[self.round] {
-                // SAFETY: the caller lends its buffers, and the plan's proof covers the rest.
-                unsafe { self.transfer(seat, mover, request, transfer, factor) };
+            if self.offer.as_ref().is_none_or(|(offer, ..)| offer.made == 0) {
+                // SAFETY: the caller lends its buffers, the factor among them. `begin` bound this
+                // request or its like, and the ranks have agreed on the plan or are yet to meet.
+                unsafe {
+                    let factor = factor_of(request)
+                        .map(|factor| (factor, self.premultiplied.reserve(self.binding.slice)));
+                    self.binding.run((self.round, self.done), seat, mover, request, factor);
+                }
             }
             self.round += 1;
-            if self.round == program.rounds.len() {
-                (self.done, self.round) = (self.done + self.geometry.slice, 0);
-                if self.done >= self.geometry.chunk {
+            if self.round == self.binding.rounds() {
+                (self.done, self.round) = (self.done + self.binding.slice, 0);
+                if self.done >= self.binding.chunk {
                     return Ok(Progress::Done);
                 }
                 seat.next_epoch();
                 return Ok(Progress::Moved);
             }
 
-            if self.fallback.is_some() {
+            if let Some((offer, ..)) = &self.offer {
                 // SAFETY: a call large enough for offers keeps no data in its note, which is this
                 // rank's to write until it arrives.
                 unsafe {
                     with_exposed_provenance_mut::<Offer>(seat.note(seat.group().rank()))
-                        .write(self.offer)
+                        .write(*offer)
                 };
-            } else if program.direct {
+            } else if self.direct {
                 // A rank whose call failed has its buffers back, so what was just read may be anything.
                 fence(Ordering::SeqCst);
                 seat.group().failure().map_or(Ok(()), Err)?;
@@ -201,9 +190,13 @@ impl RoundsRun {
         }
     }
 
-    /// Maps the peers' buffers if all offered. Returns whether the ranks are on the same plan.
-    fn settle_offers(&mut self, seat: &Seat) -> Result<bool> {
-        let group = seat.group();
+    /// Goes on with the staged plan if no rank offered, and with the direct one, whose first round
+    /// is empty, if all did.
+    #[inline(never)]
+    fn settle_offers(&mut self, seat: &mut Seat, request: &Request) -> Result<()> {
+        let (Some((_, call, placement)), group) = (self.offer.take(), seat.group()) else {
+            return Ok(());
+        };
         let offer_of = |rank| with_exposed_provenance::<Offer>(seat.note(rank));
         // SAFETY: every rank agreed on the call, so each wrote an offer before it arrived.
         let offers =
@@ -216,90 +209,17 @@ impl RoundsRun {
                     |location| self.imports[rank].address(&group.neighbours[rank], location);
                 self.peer_buffers[rank] = [map(input)?, map(output)?];
             }
+            self.bind(seat, request, &call, placement, DIRECT)?;
+        } else if offers > 0 {
+            self.round = 0;
+            seat.next_epoch();
         }
-        Ok(offers == 0 || offers == group.size())
-    }
-
-    /// `factor` comes with the address of a slice of working space.
-    #[inline(always)]
-    unsafe fn transfer(
-        &self,
-        seat: &Seat,
-        mover: &mut Mover,
-        request: &Request,
-        transfer: &Transfer,
-        factor: Option<(Factor, usize)>,
-    ) {
-        let Geometry { total, chunk, slice, in_note } = self.geometry;
-        let class = transfer.class as usize;
-        let length = match (&request.input, &request.output) {
-            (Blocks::Listed(spans), _) | (_, Blocks::Listed(spans))
-                if !request.kind.is_rooted() =>
-            {
-                spans[class].count * request.dtype.size()
-            }
-            _ => total.saturating_sub(class * chunk).min(chunk),
-        };
-        let bytes = length.saturating_sub(self.done).min(slice);
-        if bytes == 0 {
-            return;
-        }
-        let own_rank = seat.group().rank();
-        let locate = |address: &Address| {
-            let (rank, index) = (address.rank as usize, address.chunk as usize);
-            let is_output = address.buffer == Buffer::Output;
-            self.done * usize::from(address.buffer != Buffer::Shared)
-                + match (address.buffer, if is_output { &request.output } else { &request.input }) {
-                    (Buffer::Shared, _) if in_note => seat.note(rank) + index * slice,
-                    (Buffer::Shared, _) => seat.stage(rank) + index * slice,
-                    _ if rank != own_rank => {
-                        self.peer_buffers[rank][usize::from(is_output)] + index * chunk
-                    }
-                    (_, Blocks::Listed(spans)) => spans[index].address,
-                    (_, Blocks::Whole(Span { address, .. })) => address + index * chunk,
-                    (_, Blocks::None) => 0,
-                }
-        };
-        let source = |address: &Address| match factor {
-            Some((factor, space)) if address.buffer == Buffer::Input => {
-                // SAFETY: the input holds these bytes, and the space holds a slice. A rank-order
-                // fold has one source in this rank's input, so the space is not needed twice.
-                unsafe { scale(request.dtype, locate(address), space, bytes, factor) };
-                space
-            }
-            _ => locate(address),
-        };
-        // SAFETY: each operand is in a chunk of this class, which holds `bytes` at this offset.
-        // The plan is free of races and of partial overlaps, and a built-in touches only buffers
-        // that `Request::validate` required.
-        unsafe {
-            mover.transfer(
-                transfer.sources.iter().map(source),
-                transfer.destinations.iter().map(locate),
-                bytes,
-                true,
-            )
-        };
+        Ok(())
     }
 }
 
-impl Geometry {
-    /// `bytes` is the length of a block if the buffers have `blocks`, or else of a whole buffer.
-    #[inline]
-    fn new(program: &Rounds, blocks: bool, bytes: usize, slice_bytes: usize) -> Self {
-        let (chunks, shared) = (program.chunks as usize, program.shared_chunks as usize);
-        let (total, chunk) = match chunks {
-            1 => (bytes, bytes),
-            _ if blocks => (bytes.saturating_mul(chunks), bytes),
-            _ => (bytes, bytes.div_ceil(chunks).next_multiple_of(LINE)),
-        };
-        if program.single_shot && chunk.saturating_mul(shared) <= NOTE_BYTES {
-            return Self { total, chunk, slice: chunk, in_note: true };
-        }
-        let mut slice = slice_bytes.min(chunk.next_multiple_of(LINE));
-        if slice * shared > STAGED_BYTES {
-            slice = STAGED_BYTES / shared / LINE * LINE;
-        }
-        Self { total, chunk, slice, in_note: false }
-    }
+/// The staged plan that serves a call.
+#[inline]
+pub fn choice(group: &Group, prepared: &Prepared) -> Choice {
+    Choice::for_call(&prepared.call, group.size(), group.is_crowded())
 }

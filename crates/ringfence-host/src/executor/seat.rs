@@ -24,26 +24,13 @@ pub struct Seat {
     /// Ranks below this one are known to be at the meeting.
     present: usize,
     differs: bool,
-    /// Peers may be asleep, waiting for something that this rank has published.
-    owes_wake: bool,
 }
 
 impl Seat {
     pub fn new(group: Arc<Group>) -> Self {
         let present = group.size();
-        let (meeting, epoch, calls, first_meeting, fingerprint, differs, owes_wake) =
-            Default::default();
-        Self {
-            group,
-            meeting,
-            epoch,
-            calls,
-            first_meeting,
-            fingerprint,
-            present,
-            differs,
-            owes_wake,
-        }
+        let (meeting, epoch, calls, first_meeting, fingerprint, differs) = Default::default();
+        Self { group, meeting, epoch, calls, first_meeting, fingerprint, present, differs }
     }
 
     #[inline]
@@ -68,6 +55,11 @@ impl Seat {
     #[inline]
     pub fn next_epoch(&mut self) {
         self.epoch += 1;
+    }
+
+    #[inline]
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
     }
 
     #[inline]
@@ -104,24 +96,23 @@ impl Seat {
         self.meeting += 1;
         self.present = 0;
         self.slot(self.group.rank(), self.meeting).badge.show(self.meeting, self.fingerprint);
+        // With this fence, the last rank to come is sure to see all the others, and wakes them.
+        // It costs little here, as the peers' badges are still on their way.
+        Doorbell::after_publishing();
     }
 
     /// Whether every rank has come to the meeting. A mismatch is judged only then, so that every
     /// rank blames the same minority.
-    #[inline]
+    #[inline(always)]
     pub fn has_met(&mut self, spins: u32) -> Result<bool> {
         if !self.count_present(spins) {
-            // With this fence, the last rank to come is sure to see all the others, and wakes them.
-            Doorbell::after_publishing();
-            if !self.count_present(0) {
-                return Ok(false);
-            }
+            return Ok(false);
         }
-        self.owes_wake = true;
+        self.group.ring_all();
         if self.differs { Err(self.mismatch()) } else { Ok(true) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_present(&mut self, mut spins: u32) -> bool {
         while self.present < self.group.size() {
             if self.present != self.group.rank() {
@@ -167,19 +158,6 @@ impl Seat {
         let has_come =
             |&rank: &usize| self.slot(rank, self.meeting).badge.read(self.meeting).is_some();
         (self.present..self.group.size()).filter(|rank| !has_come(rank)).collect()
-    }
-
-    #[inline]
-    pub fn published(&mut self) {
-        self.owes_wake = true;
-    }
-
-    /// Waking needs a full fence, so a short call puts it off until its stores have drained.
-    #[inline]
-    pub fn wake_peers(&mut self) {
-        if std::mem::take(&mut self.owes_wake) {
-            self.group.wake_all();
-        }
     }
 
     pub fn describe_call(&self) -> String {

@@ -241,7 +241,8 @@ impl Engine {
         let _waiter = Waiter::new(self);
         let (mut pace, began) = (Pace::new(AWAKE), timeout.map(|_| now()));
         loop {
-            let mut moved = self.step(self.spins, None);
+            // Spinning pays only while the peers are running: one may be waiting for this core.
+            let mut moved = self.step(if pace.is_blocked() { 0 } else { self.spins }, None);
             if let Some(outcome) = call.outcome() {
                 return outcome;
             }

@@ -31,6 +31,10 @@ impl Pace {
         self.blocked_since = None;
     }
 
+    pub fn is_blocked(&self) -> bool {
+        self.blocked_since.is_some()
+    }
+
     /// How long nothing has moved.
     pub fn blocked_for(&self, now: Duration) -> Duration {
         now.saturating_sub(self.blocked_since.unwrap_or(now))

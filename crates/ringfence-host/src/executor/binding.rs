@@ -1,0 +1,186 @@
+//! A rank's rounds, bound to one call's lengths and addresses.
+//!
+//! Chunks are contiguous runs of the caller's buffers, and each epoch moves one slice of every
+//! chunk. What changes from one epoch to the next, or between two like calls, is kept in a few
+//! *bases*, so running a move is little more than adding offsets to them.
+
+use std::ops::Range;
+
+use ringfence_plan::{Address, Buffer};
+use ringfence_proto::{Blocks, Factor, Request, Rounds};
+
+use super::mover::{Mover, scale};
+use super::seat::Seat;
+use crate::arena::NOTE_BYTES;
+
+/// What a rank stages in one epoch, at most.
+const STAGED_BYTES: usize = 1 << 20;
+const LINE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Base {
+    Input,
+    Output,
+    /// A listed block of this rank's input, at an address of its own.
+    ListedInput,
+    /// Any other block of a user's buffer at an address of its own.
+    Elsewhere,
+    /// Rank 0's shared buffer.
+    Shared,
+}
+
+struct Operand {
+    base: Base,
+    offset: usize,
+}
+
+struct BoundMove {
+    /// Of the whole chunk.
+    bytes: usize,
+    sources: Range<usize>,
+    destinations: Range<usize>,
+}
+
+#[derive(Default)]
+pub struct Binding {
+    operands: Vec<Operand>,
+    moves: Vec<BoundMove>,
+    rounds: Vec<Range<usize>>,
+    /// The bytes of the longest chunk.
+    pub chunk: usize,
+    /// The bytes of each chunk that one epoch moves.
+    pub slice: usize,
+    /// A tiny single-shot call keeps its shared buffer in the note, beside the fingerprint.
+    pub in_note: bool,
+}
+
+impl Binding {
+    /// `bytes` is the length of the longest block, or of the whole buffer where it has no blocks.
+    /// `peer_buffers` are each rank's input and output, which only a direct plan uses.
+    pub fn bind(
+        &mut self,
+        program: &Rounds,
+        seat: &Seat,
+        request: &Request,
+        (bytes, slice_bytes): (usize, usize),
+        peer_buffers: &[[usize; 2]],
+    ) {
+        let (chunks, shared) = (program.chunks as usize, program.shared_chunks as usize);
+        let (total, chunk) = match chunks {
+            1 => (bytes, bytes),
+            _ if request.kind.has_blocks() => (bytes.saturating_mul(chunks), bytes),
+            _ => (bytes, bytes.div_ceil(chunks).next_multiple_of(LINE)),
+        };
+        let in_note = program.single_shot && chunk.saturating_mul(shared) <= NOTE_BYTES;
+        let slice = match in_note {
+            true => chunk,
+            false => slice_bytes
+                .min(chunk)
+                .next_multiple_of(LINE)
+                .min(STAGED_BYTES / shared.max(1) / LINE * LINE),
+        };
+        (self.chunk, self.slice, self.in_note) = (chunk, slice, in_note);
+
+        let length = |class: usize| match (&request.input, &request.output) {
+            (Blocks::Listed(spans), _) | (_, Blocks::Listed(spans))
+                if !request.kind.is_rooted() =>
+            {
+                spans[class].count * request.dtype.size()
+            }
+            _ => total.saturating_sub(class * chunk).min(chunk),
+        };
+        let locate = |address: &Address| {
+            let (rank, index) = (address.rank as usize, address.chunk as usize);
+            let is_output = address.buffer == Buffer::Output;
+            let (base, offset) =
+                match (address.buffer, if is_output { &request.output } else { &request.input }) {
+                    (Buffer::Shared, _) => {
+                        (Base::Shared, seat.stage(rank) - seat.stage(0) + index * slice)
+                    }
+                    _ if rank != seat.group().rank() => (
+                        Base::Elsewhere,
+                        peer_buffers[rank][usize::from(is_output)] + index * chunk,
+                    ),
+                    (_, Blocks::Listed(spans)) => (
+                        if is_output { Base::Elsewhere } else { Base::ListedInput },
+                        spans[index].address,
+                    ),
+                    _ => (if is_output { Base::Output } else { Base::Input }, index * chunk),
+                };
+            Operand { base, offset }
+        };
+
+        self.operands.clear();
+        self.moves.clear();
+        self.rounds.clear();
+        for round in &program.rounds {
+            let first = self.moves.len();
+            for transfer in round {
+                let [sources, destinations] =
+                    [&transfer.sources, &transfer.destinations].map(|addresses| {
+                        self.operands.extend(addresses.iter().map(locate));
+                        self.operands.len() - addresses.len()..self.operands.len()
+                    });
+                self.moves.push(BoundMove {
+                    bytes: length(transfer.class as usize),
+                    sources,
+                    destinations,
+                });
+            }
+            self.rounds.push(first..self.moves.len());
+        }
+    }
+
+    #[inline]
+    pub fn rounds(&self) -> usize {
+        self.rounds.len()
+    }
+
+    /// Runs one round on the slices that start `done` bytes into their chunks. `factor` comes with
+    /// the address of a slice of working space.
+    ///
+    /// # Safety
+    /// The request lends its buffers, and is the one that was bound or differs from it only in
+    /// where its two whole buffers are. Every rank runs the same verified plan and has come to the
+    /// meeting before this round.
+    #[inline(always)]
+    pub unsafe fn run(
+        &self,
+        (round, done): (usize, usize),
+        seat: &Seat,
+        mover: &mut Mover,
+        request: &Request,
+        factor: Option<(Factor, usize)>,
+    ) {
+        // Notes and stages lie alike in each rank's quarters, so they are equally far apart.
+        let shared = if self.in_note { seat.note(0) } else { seat.stage(0) };
+        let [input, output] =
+            [&request.input, &request.output].map(|side| side.first().address.wrapping_add(done));
+        let bases = [input, output, done, done, shared];
+        let locate = |operand: &Operand| bases[operand.base as usize] + operand.offset;
+
+        for step in &self.moves[self.rounds[round].clone()] {
+            let bytes = step.bytes.saturating_sub(done).min(self.slice);
+            if bytes == 0 {
+                continue;
+            }
+            let source = |operand: &Operand| match factor {
+                Some((factor, space))
+                    if matches!(operand.base, Base::Input | Base::ListedInput) =>
+                {
+                    // SAFETY: the input holds these bytes, and the space holds a slice. A rank-order
+                    // fold has one source in this rank's input, so the space is not needed twice.
+                    unsafe { scale(request.dtype, locate(operand), space, bytes, factor) };
+                    space
+                }
+                _ => locate(operand),
+            };
+            let sources = self.operands[step.sources.clone()].iter().map(source);
+            let destinations = self.operands[step.destinations.clone()].iter().map(locate);
+            // SAFETY: each operand is in a chunk of the move's class, which holds `bytes` at this
+            // offset. The plan is free of races and of partial overlaps, and a built-in touches only
+            // buffers that `Request::validate` required.
+            unsafe { mover.transfer(sources, destinations, bytes, true) };
+        }
+    }
+}
