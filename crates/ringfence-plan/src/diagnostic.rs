@@ -200,10 +200,10 @@ pub fn excerpt(text: &str) -> String {
 pub fn list<T: std::fmt::Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     const SHOWN: usize = 6;
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    let first: Vec<_> = items.by_ref().take(SHOWN + 1).map(|item| item.to_string()).collect();
     match items.count() {
-        0 => shown.join(separator),
-        more => format!("{} and {more} more", shown.join(separator)),
+        0 => first.join(separator),
+        more => format!("{} and {} more", first[..SHOWN].join(separator), more + 1),
     }
 }
 

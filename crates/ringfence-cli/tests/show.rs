@@ -1,0 +1,162 @@
+//! `ringfence show`: its figures, and its pages in a real browser.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const RING: &str = include_str!("../../../examples/schedules/ring_all_reduce_4.xml");
+const PAIRS: &str = include_str!("../../../examples/schedules/all_pairs_all_reduce_4.xml");
+
+struct Shown {
+    folder: TempDir,
+    picture: PathBuf,
+    output: Output,
+}
+
+fn show(xml: &str, picture: &str, arguments: &[&str]) -> Shown {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("a.xml"), xml).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringfence"));
+    command.current_dir(&folder).args(["show", "a.xml", "-o", picture]).args(arguments);
+    Shown { picture: folder.path().join(picture), output: command.output().unwrap(), folder }
+}
+
+impl Shown {
+    fn text(&self) -> String {
+        std::fs::read_to_string(&self.picture).unwrap()
+    }
+
+    /// Opens the picture in Chromium, and gives what the body of a script then returns.
+    fn in_browser(&self, script: &str) -> Option<Value> {
+        let probe = format!(
+            "<script>//<![CDATA[
+            const all = (selector) => [...document.querySelectorAll(selector)];
+            const click = (element) => element.dispatchEvent(new Event('click', {{ bubbles: true }}));
+            const names = (selector) => all(selector + ' > title').map((title) => title.textContent);
+            const result = JSON.stringify((() => {{ {script} }})());
+            document.documentElement.setAttribute('result', new TextEncoder().encode(result).join());
+            //]]></script>"
+        );
+        let mut page = self.text();
+        page.insert_str(page.rfind("</script>").unwrap() + "</script>".len(), &probe);
+        std::fs::write(&self.picture, page).unwrap();
+
+        let mut chromium = Command::new("chromium");
+        chromium.args([
+            "--headless",
+            "--disable-gpu",
+            "--no-first-run",
+            "--dump-dom",
+            "--disable-quic",
+        ]);
+        chromium.args([
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+        ]);
+        chromium.arg(format!("--user-data-dir={}", self.folder.path().join("profile").display()));
+        chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let output = match chromium.arg(&self.picture).output() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                // Written directly, since the test harness hides `eprintln!`.
+                let _ = writeln!(std::io::stderr(), "SKIPPED: no `chromium` on PATH");
+                return None;
+            }
+            output => String::from_utf8(output.unwrap().stdout).unwrap(),
+        };
+        let encoded = output.split("result=\"").nth(1).and_then(|rest| rest.split('"').next());
+        let bytes = encoded.expect(&output).split(',').map(|byte| byte.parse().unwrap());
+        Some(serde_json::from_slice(&bytes.collect::<Vec<u8>>()).unwrap())
+    }
+}
+
+#[test]
+fn a_ring_has_the_textbook_traffic_path_and_time() {
+    let shown = show(RING, "a.html", &["--format", "json", "--latency", "5", "--bandwidth", "1"]);
+    let figures: Value = serde_json::from_slice(&shown.output.stdout).unwrap();
+    let links =
+        (0..4).map(|from| json!({"from": from, "to": (from + 1) % 4, "messages": 6, "chunks": 6}));
+    assert_eq!(figures["links"], Value::from_iter(links));
+    assert_eq!(figures["critical_path"].as_array().unwrap().len(), 7);
+
+    // Six hops of a quarter each, and eight local passes over a quarter at ten times the speed.
+    let mebibyte = &figures["predicted"][5];
+    let expected = 6.0 * 5.0 + 6.8 * 262.144;
+    assert_eq!(mebibyte["bytes"], 1 << 20);
+    assert!((mebibyte["us"].as_f64().unwrap() - expected).abs() < 1e-6, "{mebibyte}");
+    assert_eq!(
+        [&figures["predicted"][0]["built_in"], &mebibyte["built_in"]],
+        ["one-shot", "two-shot"]
+    );
+}
+
+#[test]
+fn clicking_a_chunk_follows_it_in_the_page_and_in_the_svg() {
+    for picture in ["a.html", "a.svg"] {
+        let script = "
+            click(all('.input')[1]);
+            const followed = names('.step.followed');
+            const faded = all('.step').filter((step) => getComputedStyle(step).opacity < 1).length;
+            document.dispatchEvent(new KeyboardEvent('keydown', { key: 'Escape' }));
+            return [followed, faded, all('.followed').length, performance.getEntriesByType('resource')];";
+        let Some(result) = show(RING, picture, &[]).in_browser(script) else { return };
+        let followed = [
+            "rank 0 block 0 step 3: rrcs o[1]",
+            "rank 1 block 0 step 4: rcs o[1]",
+            "rank 2 block 0 step 5: rcs o[1]",
+            "rank 3 block 0 step 6: r o[1]",
+        ];
+        assert_eq!(result, json!([followed, 24, 0, []]), "{picture}");
+    }
+}
+
+#[test]
+fn a_defect_is_highlighted_and_names_stay_text() {
+    let hostile =
+        "&lt;/title&gt;&lt;script&gt;document.title=1&lt;/script&gt;&lt;img src=x&gt;]]&gt; &amp;";
+    let xml = PAIRS.replace("all_pairs", hostile).replacen(
+        r#"depid="2" deps="1" hasdep="0"/>"#,
+        r#"depid="-1" deps="-1" hasdep="0"/><!--<img>-->"#,
+        1,
+    );
+    for picture in ["a.html", "a.svg"] {
+        let shown = show(&xml, picture, &[]);
+        assert_eq!(shown.output.status.code(), Some(1));
+        let script =
+            "return [document.title, all('img, parsererror').length, names('.step.error')];";
+        let Some(result) = shown.in_browser(script) else { return };
+        let racing = [
+            "rank 0 block 0 step 2: s o[0]\nrace: block 0 reads o[0]",
+            "rank 0 block 2 step 1: rrc o[0]\nrace: block 2 writes o[0]",
+        ];
+        let name = "</title><script>document.title=1</script><img src=x>]]> &";
+        assert_eq!(result, json!([name, 0, racing]), "{picture}");
+    }
+}
+
+#[test]
+fn whatever_is_wrong_with_a_file_it_is_drawn() {
+    let edits = [
+        (r#"type="s""#, r#"type="rcs""#, "out-of-bounds"),
+        (r#"type="r""#, r#"type="nop""#, "unmatched"),
+        (r#"depid="-1" deps="-1""#, r#"depid="0" deps="2""#, "deadlock"),
+        (r#"depid="-1" deps="-1""#, r#"depid="7" deps="7""#, "malformed"),
+        ("</algo>", "", "malformed"),
+    ];
+    for (from, to, verdict) in edits {
+        let shown = show(&RING.replacen(from, to, 1), "a.html", &[]);
+        assert_eq!(shown.output.status.code(), Some(1), "{to}");
+        assert!(shown.text().contains(&format!("error[{verdict}]")), "{to}");
+    }
+}
+
+#[test]
+fn another_kind_of_output_is_refused_before_anything_is_written() {
+    let shown = show(RING, "a.xml", &[]);
+    assert_eq!(shown.output.status.code(), Some(2));
+    assert_eq!(shown.output.stderr, b"error: a.xml must end in .html or .svg\n");
+    assert_eq!(shown.text(), RING);
+}
