@@ -4,17 +4,26 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+/// `TEST_LIBNCCL` may give the absolute path of one that is built already.
 pub static LIBNCCL: LazyLock<PathBuf> = LazyLock::new(|| {
+    let library = std::env::var_os("TEST_LIBNCCL").map_or_else(build, PathBuf::from);
+    // The loader looks for it by its soname.
+    let _ = std::os::unix::fs::symlink(
+        library.file_name().unwrap(),
+        library.with_file_name("libnccl.so.2"),
+    );
+    library
+});
+
+fn build() -> PathBuf {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
     stdout_of(
         Command::new(env!("CARGO"))
             .args(["build", "-p", "ringfence-nccl", "--target-dir"])
             .arg(target),
     );
-    // The loader looks for it by its soname.
-    let _ = std::os::unix::fs::symlink("libnccl.so", target.join("debug/libnccl.so.2"));
     target.join("debug/libnccl.so")
-});
+}
 
 /// A C compiler that finds our header, and links its output to our library.
 pub fn cc(output: &Path) -> Command {
