@@ -62,7 +62,8 @@ extern "C" fn ncclCommRegister(
     export(|| comm.find().and_then(|_| handle.set("handle", buffer)))
 }
 
+/// An allocator's hook may call this while another thread destroys the communicator.
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommDeregister(comm: Handle, _handle: usize) -> Code {
-    export(|| comm.find().map(drop))
+extern "C" fn ncclCommDeregister(_comm: Handle, _handle: usize) -> Code {
+    Code::Success
 }
