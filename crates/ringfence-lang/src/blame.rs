@@ -60,13 +60,18 @@ fn explain(program: &Program, wrong: &WrongOutput) -> Diagnostic {
         let verb = if wrong.foreign.is_empty() && program.reduces() { "reduce" } else { "copy" };
         let goal = wrong.address;
         match (lost, last_hop) {
-            (Some(hop), _) => {
-                let label = format!(
-                    "overwrites {}, the last chunk to hold {missing}",
-                    program.describe(hop.to, 1)
-                );
-                labels.push((hop.site, label));
-                "use `reduce` here, or send that chunk on before it is overwritten".to_owned()
+            (Some(hop), moved) => {
+                let victim = program.describe(hop.to, 1);
+                labels.push((
+                    hop.site,
+                    match moved {
+                        None => format!("overwrites {victim}, which nothing has read"),
+                        Some(_) => format!("overwrites {victim}, the last chunk to hold {missing}"),
+                    },
+                ));
+                format!(
+                    "{verb} it into the result before this: a loop may stop one step short, or a `copy` stand for a `reduce`"
+                )
             }
             (None, Some(hop)) => {
                 let label =
@@ -81,7 +86,9 @@ fn explain(program: &Program, wrong: &WrongOutput) -> Diagnostic {
     } else {
         "correct the index of a chunk that is added into this one".to_owned()
     };
-    if let Some(writer) = wrong.writer {
+    if let Some(site) = last_sum(program, output).filter(|_| wrong.repeated.is_empty()) {
+        labels.push((site, format!("the sum for {} ends here", wrong.address)));
+    } else if let Some(writer) = wrong.writer {
         let site = program.transfers[writer.origin as usize].site;
         let label = (site, format!("{} is last written here", wrong.address));
         // Data of another chunk most likely came by this very line.
@@ -140,6 +147,21 @@ impl Trace {
     fn holder(&self, program: &Program, location: Location) -> Option<Holder> {
         self.holders.get(&key(program.home(location))).copied()
     }
+}
+
+/// The line of the last `reduce` that went into a chunk's final contents.
+fn last_sum(program: &Program, location: Location) -> Option<u32> {
+    let mut at = program.home(location);
+    for transfer in program.transfers.iter().rev() {
+        let offset = at.index - transfer.destination.index;
+        if (0..transfer.size).contains(&offset) && transfer.destination.plus(offset) == at {
+            if transfer.reduces {
+                return Some(transfer.site);
+            }
+            at = transfer.source.plus(offset);
+        }
+    }
+    None
 }
 
 fn trace(program: &Program, Contribution { rank, chunk }: Contribution) -> Trace {

@@ -29,7 +29,10 @@ def _stand_in_for_msccl() -> None:
         setattr(package, name, module)
         sys.modules[f"msccl.{name}"] = module
         sys.modules.update({f"msccl.{name}.{part}": module for part in parts})
-    sys.modules["msccl.language.collectives"] = collectives
+    # There, a star import of the collectives brings the whole language along.
+    both = sys.modules["msccl.language.collectives"] = ModuleType("msccl.language.collectives")
+    for module in (lang, collectives):
+        vars(both).update({name: getattr(module, name) for name in module.__all__})
 
 
 def _authors_frames(error: BaseException) -> list[traceback.FrameSummary]:
