@@ -19,7 +19,7 @@ pub const STAGE_BYTES: usize = 4 << 20;
 pub const MAX_EVENTS: usize = 1 << 19;
 pub const NOTE_BYTES: usize = 256 - size_of::<Badge>();
 pub const REPORT_BYTES: usize = 8 << 10;
-const CHANNELS: usize = 2;
+const CHANNELS: usize = 3;
 const ANNEX_BYTES_PER_RANK: usize = 16 << 20;
 
 /// A badge and a note to go with it. The note's first bytes share the badge's cache line, so a

@@ -16,12 +16,14 @@ mod sync;
 mod transport;
 
 pub use arena::MAX_RANKS;
-pub use executor::{Executor, check_fits};
+pub use executor::{Disagreement, Executor, blame_counts, check_fits, mover};
 pub use group::Group;
 pub use heap::Allocation;
-pub use mailbox::{Mailbox, Pipes};
-pub use os::clock::now;
+pub use mailbox::{Mailbox, Pipes, bytes_at, bytes_at_mut};
+pub use os::clock::{now, timespec};
 pub use os::fork::{Lineage, PerProcess};
+pub use os::socket::peer_is_this_user;
+pub use os::{random, refused};
 pub use process::Process;
 pub use recorder::Recorder;
 pub use rendezvous::{Application, Patience, Token, join};

@@ -357,7 +357,10 @@ fn size_mismatch(sender: usize, receiver: usize, text: String) -> Error {
 }
 
 /// An empty buffer may have a null address, which a slice may not.
-unsafe fn bytes_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
+///
+/// # Safety
+/// The range is readable, and nothing writes it, while the slice lives.
+pub unsafe fn bytes_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
     // SAFETY: the caller promises that the range is readable.
     if bytes == 0 {
         &[]
@@ -366,7 +369,9 @@ unsafe fn bytes_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
     }
 }
 
-unsafe fn bytes_at_mut<'a>(address: usize, bytes: usize) -> &'a mut [u8] {
+/// # Safety
+/// The range is writable, and nothing else uses it, while the slice lives.
+pub unsafe fn bytes_at_mut<'a>(address: usize, bytes: usize) -> &'a mut [u8] {
     // SAFETY: the caller promises that the range is writable and not otherwise in use.
     if bytes == 0 {
         &mut []

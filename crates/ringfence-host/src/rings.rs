@@ -15,6 +15,8 @@ pub enum Channel {
     Messages,
     /// Kept apart so that a collective never has to read past a user's message.
     Collectives,
+    /// For plans that span hosts.
+    Relay,
 }
 
 /// One rank's ends of a channel.

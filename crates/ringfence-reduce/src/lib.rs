@@ -7,9 +7,11 @@ mod element;
 mod float_mode;
 mod kernel;
 mod narrow;
+mod tree;
 mod types;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use dispatch::{Isa, Reducer, read_factor, scale};
+pub use tree::{Operand, fold_widened, widening};
 pub use types::{DataType, Factor, ReduceOp};

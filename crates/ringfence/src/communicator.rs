@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use ringfence_host::{Application, Group, Patience, Token};
 
+use crate::bootstrap::{Joined, Network, Origin};
 use crate::flight::Flight;
 use crate::progress::Engine;
 use crate::schedules::Schedules;
@@ -24,7 +25,8 @@ pub struct Communicator {
     pub(crate) engine: Arc<Engine>,
     pub(crate) schedules: Schedules,
     pub(crate) cuda: crate::cuda::State,
-    id: UniqueId,
+    token: Token,
+    network: Option<Network>,
     options: Options,
     splits: AtomicU64,
 }
@@ -32,6 +34,16 @@ pub struct Communicator {
 impl Communicator {
     /// Joins as `rank` of `size`, and returns once every rank has.
     pub fn join(id: &UniqueId, rank: usize, size: usize, options: Options) -> Result<Self> {
+        Self::form(id.token, Origin::Venue(&id.venue()), rank, size, options)
+    }
+
+    fn form(
+        token: Token,
+        origin: Origin<'_>,
+        rank: usize,
+        size: usize,
+        options: Options,
+    ) -> Result<Self> {
         const MAX_RANKS: usize = 1 << 20;
         if rank >= size || size > MAX_RANKS {
             let message = format!(
@@ -45,19 +57,21 @@ impl Communicator {
             (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
         });
         let flight =
-            Flight::new(&application.member, size, id.token.name, options.writes_recordings);
+            Flight::new(&application.member, size, token.name, options.writes_recordings);
         application.trouble = application.trouble.take().or(flight.as_ref().err().cloned());
         application.settings.push(("their schedules".to_owned(), schedules.summary()));
 
-        let transport =
-            bootstrap::connect(id, application, &Patience::new(timeout, &*options.interrupt))?;
+        let patience = Patience::new(timeout, &*options.interrupt);
+        let Joined { transport, network } =
+            bootstrap::connect(token, origin, application, &patience, !schedules.is_empty())?;
         transport.group.set_timeout(timeout);
         let engine = Arc::new(Engine::new(transport, flight?, options.interrupt.clone())?);
         Ok(Self {
             engine,
             schedules,
             cuda: Default::default(),
-            id: *id,
+            token,
+            network,
             options,
             splits: AtomicU64::new(0),
         })
@@ -79,9 +93,9 @@ impl Communicator {
     pub fn from_env(options: Options) -> Result<Option<Self>> {
         static JOINED: AtomicU64 = AtomicU64::new(0);
         let Some(job) = launcher::job()? else { return Ok(None) };
-        let id = UniqueId { token: Token::from_text(&job.identity) }
-            .derive(&[JOINED.fetch_add(1, Relaxed)]);
-        Self::join(&id, job.rank, job.size, options.global_rank(job.rank)).map(Some)
+        let token = Token::from_text(&job.identity).derive(&[JOINED.fetch_add(1, Relaxed)]);
+        let options = options.global_rank(job.rank);
+        Self::form(token, Origin::Venue(&job.venue), job.rank, job.size, options).map(Some)
     }
 
     /// This rank's number, from 0.
@@ -162,7 +176,8 @@ impl Communicator {
             schedule: self.options.schedule.clone().filter(|_| ranks.len() == self.size()),
             ..self.options.clone()
         };
-        Self::join(&self.id.derive(salt), rank, ranks.len(), options)
+        let origin = Origin::Parent { network: self.network.as_ref(), ranks, salt };
+        Self::form(self.token.derive(salt), origin, rank, ranks.len(), options)
     }
 
     /// Leaves the communicator. Collectives and sends that are in flight get up to ten seconds to

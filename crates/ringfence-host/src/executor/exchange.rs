@@ -4,7 +4,7 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use ringfence_proto::{Error, ErrorKind, Request, Result};
+use ringfence_proto::{DataType, Error, ErrorKind, Member, Request, Result};
 
 use super::mover::copy;
 use super::seat::Seat;
@@ -114,26 +114,22 @@ fn check_counts(seat: &Seat, request: &Request) -> Result<()> {
     // SAFETY: every rank agreed on the call, so each wrote its counts before it arrived.
     let read = |rank, peer| unsafe { counts(seat, rank, peer).read() };
     let pairs = (0..members.len()).flat_map(|from| (0..members.len()).map(move |to| (from, to)));
-    let wrong: Vec<_> =
-        pairs.filter(|&(from, to)| read(from, to).sends != read(to, from).expects).collect();
-    let Some(&(first_from, first_to)) = wrong.first() else { return Ok(()) };
+    let wrong: Vec<_> = pairs
+        .map(|(from, to)| [from, to, read(from, to).sends, read(to, from).expects])
+        .filter(|[_, _, sends, expects]| sends != expects)
+        .collect();
+    if wrong.is_empty() { Ok(()) } else { Err(blame_counts(&seat.describe_call(), request.dtype, &wrong, members)) }
+}
 
-    // A rank that is in every disagreement is the odd one out.
-    let in_all = |&rank: &usize| wrong.iter().all(|&(from, to)| rank == from || rank == to);
-    let ends = [first_from.min(first_to), first_from.max(first_to)];
+/// A sender, a receiver, the elements that one sends, and those that the other expects.
+pub type Disagreement = [usize; 4];
+
+/// A rank that is in every disagreement is the odd one out.
+pub fn blame_counts(call: &str, dtype: DataType, wrong: &[Disagreement], members: &[Member]) -> Error {
+    let [from, to, sends, expects] = wrong.first().copied().unwrap_or_default();
+    let in_all = |rank: &usize| wrong.iter().all(|pair| pair[..2].contains(rank));
+    let ends = [from.min(to), from.max(to)];
     let blamed = ends.into_iter().filter(|rank| in_all(rank) || !ends.iter().any(in_all));
-    let text = format!(
-        "{}: {} sends {} x {} to {}, which expects {}",
-        seat.describe_call(),
-        members[first_from],
-        read(first_from, first_to).sends,
-        request.dtype,
-        members[first_to],
-        read(first_to, first_from).expects,
-    );
-    Err(Error::new(
-        ErrorKind::Mismatch,
-        blamed.map(|index| members[index].rank).collect::<Vec<_>>(),
-        text,
-    ))
+    let text = format!("{call}: {} sends {sends} x {dtype} to {}, which expects {expects}", members[from], members[to]);
+    Error::new(ErrorKind::Mismatch, blamed.map(|index| members[index].rank).collect::<Vec<_>>(), text)
 }

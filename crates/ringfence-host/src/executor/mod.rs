@@ -6,7 +6,7 @@
 mod binding;
 mod exchange;
 mod lanes;
-mod mover;
+pub mod mover;
 mod programs;
 mod rounds;
 mod seat;
@@ -18,6 +18,7 @@ use ringfence_plan::builtin::Algorithm;
 use ringfence_proto::{CallKind, Error, Request, Result};
 
 use self::exchange::Exchange;
+pub use self::exchange::{Disagreement, blame_counts};
 use self::lanes::LanesRun;
 pub use self::lanes::check_fits;
 use self::mover::Mover;

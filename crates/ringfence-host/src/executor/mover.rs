@@ -18,6 +18,12 @@ pub struct Mover {
 // SAFETY: the pointers are used only within the call of `transfer` that stored them.
 unsafe impl Send for Mover {}
 
+impl Default for Mover {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Mover {
     pub fn new() -> Self {
         let (isa, dtype, op) = (Isa::best(), DataType::F32, ReduceOp::Sum);

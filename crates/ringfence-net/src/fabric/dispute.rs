@@ -1,0 +1,76 @@
+//! How ranks that made different calls reach one verdict, with no IO.
+//!
+//! A rank that sees a call unlike its own, in a message or in a waiting peer's pulse, testifies.
+//! Testimony is flooded, and whoever hears some testifies too. So all come to hold every rank's
+//! call, and blame the same minority.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ringfence_proto::{Error, Fingerprint, Member, compare_calls};
+use serde::{Deserialize, Serialize};
+
+/// How long a verdict waits for ranks that have not entered the call.
+const ADJOURNMENT: Duration = Duration::from_secs(2);
+
+/// A collective call, and its place among the communicator's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub number: u64,
+    pub fingerprint: Fingerprint,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Testimony {
+    pub rank: usize,
+    pub entry: Entry,
+}
+
+#[derive(Default)]
+pub struct Dispute {
+    /// The last call that this rank entered.
+    pub own: Entry,
+    /// The disputed call. No rank can complete it, so there is only ever one.
+    number: Option<u64>,
+    calls: BTreeMap<usize, Fingerprint>,
+    first_judged: Option<Duration>,
+}
+
+impl Dispute {
+    pub fn differs_from(&self, theirs: Entry) -> bool {
+        theirs.number == self.own.number && theirs != self.own
+    }
+
+    /// Whether this rank has entered the disputed call.
+    pub fn concerns_this_rank(&self) -> bool {
+        self.number == Some(self.own.number)
+    }
+
+    /// Returns whether it is news.
+    pub fn hear(&mut self, Testimony { rank, entry }: Testimony) -> bool {
+        *self.number.get_or_insert(entry.number) == entry.number
+            && self.calls.insert(rank, entry.fingerprint).is_none()
+    }
+
+    pub fn has_heard(&self, rank: usize) -> bool {
+        self.calls.contains_key(&rank)
+    }
+
+    pub fn testimonies(&self) -> impl Iterator<Item = Testimony> {
+        let number = self.number.unwrap_or(0);
+        let each =
+            move |(&rank, &fingerprint)| Testimony { rank, entry: Entry { number, fingerprint } };
+        self.calls.iter().map(each)
+    }
+
+    pub fn verdict(&mut self, members: &[Member], now: Duration) -> Option<Error> {
+        let number = self.number?;
+        let waited = now.saturating_sub(*self.first_judged.get_or_insert(now));
+        if self.calls.len() < members.len() && waited < ADJOURNMENT {
+            return None;
+        }
+        let (heard, calls): (Vec<_>, Vec<_>) =
+            self.calls.iter().map(|(&rank, call)| (members[rank].clone(), *call)).unzip();
+        compare_calls(number, &calls, &heard)
+    }
+}

@@ -1,0 +1,144 @@
+//! What the progress engine asks of a fabric.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringfence_host::{Absence, Peers, Stall, now};
+use ringfence_proto::{Error, Member};
+
+use super::Fabric;
+use super::links::{Link, SILENCE, Slot, State};
+use super::notices::Notice;
+use crate::lock;
+use crate::ucx::UcxPort;
+use crate::wire::frame::Purpose;
+
+/// Past this many links, a rank opens no more merely to watch a peer.
+const MOST_WATCHED: usize = 256;
+/// How long data may take to follow the news that its sender has gone.
+const DRAIN: Duration = Duration::from_millis(500);
+
+pub struct NetPeers {
+    pub fabric: Arc<Fabric>,
+    /// Where data travels by UCX.
+    pub ucx: Option<Arc<UcxPort>>,
+}
+
+impl NetPeers {
+    /// Notices and data travel apart. A rank counts as gone only once its data has come too.
+    fn has_drained(&self, rank: usize, link: &mut Link) -> bool {
+        let is_complete = self.ucx.is_none()
+            && !link.data.iter().any(|slot| matches!(slot, Slot::Dialling))
+            && link.streams().all(|stream| stream.socket.has_hung_up());
+        let reads = match &self.ucx {
+            Some(port) => port.bytes_from(rank),
+            None => link.streams().map(|stream| stream.reads()).sum(),
+        };
+        link.draining = link.draining.filter(|(seen, _)| *seen == reads);
+        let (_, since) = *link.draining.get_or_insert((reads, now()));
+        is_complete || now().saturating_sub(since) >= DRAIN
+    }
+
+    fn check_links(&self, state: &mut State) {
+        let broken = state.links.iter_mut().find_map(|(&peer, link)| {
+            let silence = link.control.open()?.socket.silence();
+            if silence >= SILENCE {
+                return Some((peer, format!("has been silent for {silence:.1?}")));
+            }
+            // The control line would have ended by now, had the peer's process.
+            let broke = link.streams().filter_map(|stream| stream.broke()).min();
+            let broke = broke.or_else(|| self.ucx.as_ref()?.broke(peer))?;
+            (now().saturating_sub(broke) >= 4 * DRAIN).then(|| (peer, "was reset".to_owned()))
+        });
+        if let Some((peer, what)) = broken {
+            let cause = self.fabric.cut(state, peer, &what);
+            self.fabric.fail(state, cause);
+        }
+    }
+}
+
+fn awaited_by(state: &State, rank: usize, now: Duration) -> Option<usize> {
+    let (awaits, stale) = state.links.get(&rank)?.pulse?;
+    (now < stale).then_some(awaits)
+}
+
+impl Peers for NetPeers {
+    fn rank(&self) -> usize {
+        self.fabric.rank
+    }
+
+    fn members(&self) -> &[Member] {
+        &self.fabric.members
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.fabric.island.is_crowded()
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.fabric.island.failure()
+    }
+
+    fn fail(&self, cause: Error) -> Error {
+        if self.fabric.lineage.is_inherited() {
+            return cause;
+        }
+        self.fabric.fail(&mut lock(&self.fabric.state), cause)
+    }
+
+    fn absence(&self, rank: usize) -> Option<Absence> {
+        let fabric = &self.fabric;
+        let state = &mut *lock(&fabric.state);
+        if rank != fabric.rank
+            && (state.links.len() < MOST_WATCHED || state.links.contains_key(&rank))
+        {
+            fabric.want(state, rank, Purpose::Control);
+        }
+        if let Some(index) = fabric.index_in_island(rank) {
+            return fabric.island.absence(index);
+        }
+        let link = state.links.get_mut(&rank)?;
+        link.gone.filter(|_| self.has_drained(rank, link))
+    }
+
+    fn pulse(&self, stall: &Stall, now: Duration) {
+        let state = &mut *lock(&self.fabric.state);
+        self.fabric.judge(state);
+        // Each rank names the end of its chain, so that nobody needs a line to the ranks between.
+        let silent =
+            stall.ranks.iter().copied().find(|&rank| awaited_by(state, rank, now).is_none());
+        let end = silent.or_else(|| awaited_by(state, *stall.ranks.first()?, now));
+        let (awaits, entry) = (end.unwrap_or(self.fabric.rank), state.dispute.own);
+        if let Some(life) = state.pulse.due((entry.number, awaits), now) {
+            state.flood(&Notice::Pulse { awaits, life, entry });
+            self.check_links(state);
+        }
+    }
+
+    fn awaited_by(&self, rank: usize, now: Duration) -> Option<usize> {
+        if rank == self.fabric.rank {
+            return Some(rank);
+        }
+        awaited_by(&lock(&self.fabric.state), rank, now)
+    }
+
+    fn before_sleep(&self) {
+        match &self.ucx {
+            Some(port) => port.before_sleep(),
+            None => {
+                let state = lock(&self.fabric.state);
+                state.links.values().flat_map(Link::streams).for_each(|s| s.arm(&self.fabric.hub));
+            }
+        }
+    }
+
+    fn leave(&self) {
+        if !self.fabric.lineage.is_inherited() {
+            if let Some(port) = &self.ucx {
+                port.close(self.failure().is_none());
+            }
+            self.fabric.leave();
+            self.fabric.island.leave();
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Linux's networking, behind safe types.
+
+pub mod interfaces;
+pub mod socket;
+mod uninherited;

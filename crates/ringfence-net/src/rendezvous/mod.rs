@@ -1,0 +1,104 @@
+//! How the ranks of a job find each other.
+//!
+//! On each host, the first rank to bind a local socket named by the token becomes the host's
+//! *delegate*, and the others apply to it. That is what makes them one host. A delegate that has
+//! all the job's ranks sends them off to share memory, and no network is touched. Otherwise the
+//! delegate at the [`Venue`] is the *root*, and the others pass their applications on to it.
+//!
+//! Once all have come and agree, each rank starts to listen and sends up its card. The roster then
+//! goes down a tree of delegates, since the root's work would otherwise grow as the job's square.
+
+mod node;
+mod register;
+mod relay;
+mod search;
+mod venue;
+
+use std::time::Duration;
+
+use ringfence_host::{Application, Patience, Token};
+use ringfence_proto::{Error, Member, Result};
+use serde::{Deserialize, Serialize};
+
+pub use self::venue::Venue;
+use crate::roster::{Card, Contact, Roster};
+use crate::settings::Settings;
+use crate::wire::frame::{Hello, Purpose, Version};
+
+/// How long a blocked rank goes without checking its deadline and its interrupt.
+pub const TICK: Duration = Duration::from_millis(20);
+
+/// What a rank knows before it has met the others.
+pub struct Invitation<'a> {
+    pub token: Token,
+    pub venue: &'a Venue,
+    pub settings: &'a Settings,
+    pub patience: &'a Patience<'a>,
+}
+
+impl Invitation<'_> {
+    fn hello(&self, rank: usize) -> Hello {
+        let (version, purpose) = (Version::OURS, Purpose::Rendezvous);
+        Hello { version, token: self.token, process: 0, from: rank as u32, to: 0, purpose }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Applicant {
+    /// Random, to tell two that claim one rank apart.
+    ticket: u64,
+    /// Without its list of ranks, which would make the root's work quadratic.
+    application: Application,
+}
+
+impl Applicant {
+    fn member(&self) -> &Member {
+        &self.application.member
+    }
+}
+
+/// Toward the root.
+#[derive(Clone, Serialize, Deserialize)]
+enum Up {
+    /// Where a delegate takes the roster.
+    Relay(Contact),
+    Apply(Applicant),
+    Card(usize, Card),
+    /// Asks who is missing.
+    OutOfTime,
+    Failed(Error),
+}
+
+/// Away from the root.
+#[derive(Clone, Serialize, Deserialize)]
+enum Down {
+    /// Whom to blame if this connection breaks.
+    Sender(Member),
+    Refused {
+        ticket: u64,
+        why: Error,
+    },
+    Failed(Error),
+    OneHost,
+    SendCards {
+        several_hosts: bool,
+    },
+    /// Another delegate will bring the roster.
+    AwaitRelay,
+    /// With the delegates that the receiver must see it passed on to.
+    Roster(Roster, Vec<Contact>),
+}
+
+/// Returns the roster, or `None` where the ranks need only shared memory. `card` is told whether
+/// there are several hosts.
+pub fn meet(
+    invitation: &Invitation<'_>,
+    application: &Application,
+    card: &mut dyn FnMut(bool) -> Result<Card>,
+) -> Result<Option<Roster>> {
+    let (mut application, size) = (application.clone(), application.ranks.len());
+    application.ranks = Vec::new();
+    application.settings.insert(0, ("the number of ranks".to_owned(), size.to_string()));
+    let ticket = u64::from_le_bytes(ringfence_host::random()?);
+    node::Node::new(invitation, Applicant { ticket, application }, size, card).run()
+}

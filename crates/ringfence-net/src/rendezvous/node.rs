@@ -1,0 +1,520 @@
+//! One rank's part in the rendezvous. A follower has a parent, the root has children, and any
+//! other delegate has both.
+
+use std::time::{Duration, Instant};
+
+use ringfence_host::{Absence, refused};
+use ringfence_proto::{Error, ErrorKind, Member, Result};
+use rustix::event::PollFd;
+
+use super::register::Register;
+use super::search::{Search, check_version};
+use super::{Applicant, Down, Invitation, TICK, Up, Venue, relay};
+use crate::cost::Link;
+use crate::os::interfaces::{Interfaces, network_stack};
+use crate::os::socket::{Socket, wait};
+use crate::roster::{Card, Contact, Roster};
+use crate::settings::Carrier;
+use crate::wire::frame::{Purpose, Verdict, Version};
+use crate::wire::{Dial, Door, Line, Target, Visitor};
+
+/// Most one-host jobs have met by then, and so never touch the network.
+const HEAD_START: Duration = Duration::from_millis(5);
+/// How long a failed delegate stays to tell latecomers, and how long the root has to say who is missing.
+const GRACE: Duration = Duration::from_secs(2);
+/// A process on this host that was turned away is taken to have been meant as the missing rank,
+/// unless that rank comes within this long.
+const MISTAKE: Duration = Duration::from_secs(3);
+
+enum Parent<'a> {
+    /// The root's, and any rank's before it has looked.
+    None,
+    Dialling(Dial),
+    Searching(Box<Search<'a>>),
+    Connected(Line, Option<Member>),
+    /// Has handed this delegate over to another.
+    Done,
+}
+
+struct Child {
+    line: Line,
+    /// 0 for this host.
+    host: u32,
+    relay: Option<Contact>,
+    /// Of the ranks admitted through it.
+    tickets: Vec<u64>,
+}
+
+/// `None` while the rendezvous goes on.
+type Outcome = Result<Option<Option<Roster>>>;
+
+pub struct Node<'a> {
+    invitation: &'a Invitation<'a>,
+    own: Applicant,
+    size: usize,
+    card: &'a mut dyn FnMut(bool) -> Result<Card>,
+    began: Instant,
+    parent: Parent<'a>,
+    local_door: Option<Door>,
+    /// The venue on the root, and where the roster comes on another delegate.
+    outer_door: Option<Door>,
+    children: Vec<Child>,
+    /// Connections on which another delegate may bring the roster.
+    couriers: Vec<Line>,
+    register: Register,
+    hosts_seen: u32,
+    /// Ranks that have come, whatever became of them.
+    arrivals: usize,
+    wants_cards: bool,
+    asked_who_is_missing: Option<Instant>,
+    /// The last thing that might explain a missing rank.
+    remark: Option<String>,
+    mistake: Option<(Error, Instant)>,
+}
+
+impl<'a> Node<'a> {
+    pub fn new(
+        invitation: &'a Invitation<'a>,
+        own: Applicant,
+        size: usize,
+        card: &'a mut dyn FnMut(bool) -> Result<Card>,
+    ) -> Self {
+        Self {
+            invitation,
+            own,
+            size,
+            card,
+            began: Instant::now(),
+            parent: Parent::None,
+            local_door: None,
+            outer_door: None,
+            children: Vec::new(),
+            couriers: Vec::new(),
+            register: Register::new(size),
+            hosts_seen: 0,
+            arrivals: 0,
+            wants_cards: false,
+            asked_who_is_missing: None,
+            remark: None,
+            mistake: None,
+        }
+    }
+
+    pub fn run(mut self) -> Result<Option<Roster>> {
+        loop {
+            match self.step() {
+                Ok(Some(roster)) => return Ok(roster),
+                Ok(None) => self.wait(),
+                Err(cause) => {
+                    self.announce(&cause);
+                    return Err(cause);
+                }
+            }
+        }
+    }
+
+    fn step(&mut self) -> Outcome {
+        self.find_parent()?;
+        self.accept()?;
+        if let Some(end) = self.hear_parent()? {
+            return Ok(Some(end));
+        }
+        self.hear_children()?;
+        if matches!(self.parent, Parent::None | Parent::Searching(_))
+            && let Some(end) = self.decide()?
+        {
+            return Ok(Some(end));
+        }
+        self.check_patience().map(|()| None)
+    }
+
+    fn wait(&self) {
+        let (dial, line) = match &self.parent {
+            Parent::Dialling(dial) => (Some(dial), None),
+            Parent::Searching(search) => (search.dial.as_ref().ok(), None),
+            Parent::Connected(line, _) => (None, Some(line)),
+            Parent::None | Parent::Done => (None, None),
+        };
+        let lines = self
+            .children
+            .iter()
+            .map(|child| &child.line)
+            .chain(line)
+            .chain(&self.couriers)
+            .map(Line::watch);
+        let doors = self.local_door.iter().chain(&self.outer_door).flat_map(Door::watch);
+        let mut watched: Vec<PollFd<'_>> =
+            lines.chain(doors).chain(dial.into_iter().flat_map(Dial::watch)).collect();
+        let limit = HEAD_START.checked_sub(self.began.elapsed()).unwrap_or(TICK);
+        wait(&mut watched, Some(dial.map_or(limit, |dial| dial.patience().min(limit))));
+    }
+
+    fn blame(&self, cause: &Error) -> Error {
+        self.own.application.blame(cause)
+    }
+
+    fn find_parent(&mut self) -> Result<()> {
+        match self.parent {
+            Parent::Connected(..) | Parent::Done => Ok(()),
+            _ if self.local_door.is_none() => self.find_delegate(),
+            _ if self.began.elapsed() < HEAD_START || self.register.is_full() => Ok(()),
+            _ => self.find_root(),
+        }
+    }
+
+    /// Becomes the host's delegate, or else applies to it.
+    fn find_delegate(&mut self) -> Result<()> {
+        let (user, token) = (rustix::process::geteuid().as_raw(), self.invitation.token);
+        let name = format!("ringfence-{user}-{:016x}-delegate", token.name);
+        match Door::local(&name) {
+            Ok(door) => {
+                (self.local_door, self.parent, self.arrivals) = (Some(door), Parent::None, 1);
+                return self.register.admit(self.own.clone(), 0).map(drop);
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(self.blame(&refused("listen for the other ranks")(error))),
+        }
+        if matches!(self.parent, Parent::None) {
+            let hello = self.invitation.hello(self.own.member().rank);
+            self.parent = Parent::Dialling(Dial::new(hello, [Target::Local(name)]));
+        }
+        let Parent::Dialling(dial) = &mut self.parent else { return Ok(()) };
+        let Some(socket) = dial.advance() else {
+            let checked = dial.setbacks().try_for_each(check_version);
+            return checked.map_err(|cause| self.blame(&cause));
+        };
+        self.parent = Parent::Connected(Line::new(socket), None);
+        self.send_up(&Up::Apply(self.own.clone()));
+        Ok(())
+    }
+
+    /// Becomes the root, or else goes on looking for it.
+    fn find_root(&mut self) -> Result<()> {
+        let Invitation { venue, settings, .. } = self.invitation;
+        let own_venue = match venue {
+            _ if self.outer_door.is_some() => return Ok(()),
+            Venue::ThisHost => return Ok(()),
+            Venue::Maker { stack, contact } => (*stack == network_stack())
+                .then(|| (settings.binding(&contact.addresses), contact.port)),
+            Venue::RankZero { port, .. } => self.register.has(0).then_some((None, *port)),
+        };
+        if let Some((addresses, port)) = own_venue {
+            self.parent = Parent::None;
+            // Only a job with other hosts needs the port, and it may yet come free.
+            match Door::open(addresses, port) {
+                Ok(door) => self.outer_door = Some(door),
+                Err(error) => self.remark(format!("cannot listen on port {port}: {error}")),
+            }
+            return Ok(());
+        }
+        if matches!(self.parent, Parent::None) {
+            let hello = self.invitation.hello(self.own.member().rank);
+            self.parent = Parent::Searching(Box::new(Search::new(venue, hello)));
+        }
+        let Parent::Searching(search) = &mut self.parent else { return Ok(()) };
+        match search.advance(self.register.present()) {
+            Ok(found) => found.map_or(Ok(()), |socket| self.report_to_root(socket)),
+            Err(cause) => Err(self.blame(&cause)),
+        }
+    }
+
+    fn report_to_root(&mut self, socket: Socket) -> Result<()> {
+        let (mut line, settings) = (Line::new(socket), self.invitation.settings);
+        self.register.applicants().for_each(|applicant| line.send(&Up::Apply(applicant.clone())));
+        self.parent = Parent::Connected(line, None);
+        let addresses = settings.addresses(&Interfaces::of_this_host());
+        let (port, door) = Door::open(settings.binding(&addresses), 0)
+            .and_then(|door| Ok((door.port()?, door)))
+            .map_err(|error| self.blame(&refused("listen for the other hosts")(error)))?;
+        self.outer_door = Some(door);
+        self.send_up(&Up::Relay(Contact { addresses, port }));
+        Ok(())
+    }
+
+    fn remark(&mut self, text: String) {
+        if self.remark.as_ref() != Some(&text) {
+            tracing::warn!("{} while joining: {text}", self.own.member());
+        }
+        self.remark = Some(text);
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        for is_local in [true, false] {
+            loop {
+                let door = if is_local { &mut self.local_door } else { &mut self.outer_door };
+                match door.as_mut().map_or(Ok(None), Door::next_visitor) {
+                    Ok(Some(visitor)) => self.greet(visitor, is_local),
+                    Ok(None) => break,
+                    Err(error) => return Err(self.blame(&refused("accept a connection")(error))),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, visitor: Visitor, is_local: bool) {
+        let hello = visitor.hello;
+        if hello.token != self.invitation.token
+            || hello.purpose != Purpose::Rendezvous
+            || (is_local && !ringfence_host::peer_is_this_user(&visitor.socket))
+        {
+            visitor.answer(Verdict::Stranger);
+        } else if hello.version != Version::OURS {
+            visitor.answer(Verdict::WrongVersion);
+            let (rank, theirs, ours) = (hello.from, hello.version.name(), Version::OURS.name());
+            let text = format!(
+                "ranks differ in ringfence's version: rank {rank} has {theirs}, but rank {} has {ours}",
+                self.own.member().rank
+            );
+            self.turned_away(Error::new(ErrorKind::Configuration, [rank as usize], text), is_local);
+        } else {
+            let mut line = Line::new(visitor.answer(Verdict::Welcome));
+            if is_local || matches!(self.parent, Parent::None) {
+                line.send(&Down::Sender(self.own.member().clone()));
+                self.hosts_seen += u32::from(!is_local);
+                let host = if is_local { 0 } else { self.hosts_seen };
+                self.children.push(Child { line, host, relay: None, tickets: Vec::new() });
+            } else {
+                self.couriers.push(line);
+            }
+        }
+    }
+
+    fn turned_away(&mut self, why: Error, is_local: bool) {
+        self.remark(why.to_string());
+        if is_local {
+            self.arrivals += 1;
+            self.mistake = Some((why, Instant::now()));
+        }
+    }
+
+    fn send_up(&mut self, message: &Up) {
+        if let Parent::Connected(line, _) = &mut self.parent {
+            line.send(message);
+        }
+    }
+
+    fn send_down(&mut self, message: &Down) {
+        self.children.iter_mut().for_each(|child| child.line.send(message));
+    }
+
+    fn hear_parent(&mut self) -> Outcome {
+        let mut brought = None;
+        self.couriers.retain_mut(|line| {
+            line.receive().map(|message| brought = brought.take().or(message)).is_ok()
+        });
+        if let Some(message) = brought {
+            return self.obey(message);
+        }
+        while let Parent::Connected(line, sender) = &mut self.parent {
+            line.flush();
+            let message = match (line.receive(), &sender) {
+                (Ok(Some(message)), _) => message,
+                (Ok(None), _) => break,
+                (Err(_), Some(sender)) => return Err(Absence::Died.error(sender, &"its join")),
+                (Err(error), None) => return Err(self.blame(&refused("meet the others")(error))),
+            };
+            if let Some(end) = self.obey(message)? {
+                return Ok(Some(end));
+            }
+        }
+        Ok(None)
+    }
+
+    fn obey(&mut self, message: Down) -> Outcome {
+        match message {
+            Down::Sender(member) => {
+                if let Parent::Connected(_, sender) = &mut self.parent {
+                    *sender = Some(member);
+                }
+            }
+            Down::Refused { ticket, why } if ticket == self.own.ticket => {
+                // The job goes on without this rank, so the parent must not hear of a failure.
+                self.parent = Parent::Done;
+                return Err(why);
+            }
+            Down::Refused { ticket, .. } => {
+                self.register.strike(ticket);
+                self.send_down(&message);
+            }
+            Down::Failed(cause) => return Err(cause),
+            Down::AwaitRelay => self.parent = Parent::Done,
+            Down::SendCards { several_hosts } => {
+                self.send_down(&message);
+                let card = (self.card)(several_hosts).map_err(|cause| self.blame(&cause))?;
+                self.pass_on_card(self.own.member().rank, card);
+            }
+            Down::OneHost => return self.dismiss(&message).map(|()| Some(None)),
+            Down::Roster(roster, delegates) => {
+                self.dismiss(&Down::Roster(roster.clone(), Vec::new()))?;
+                relay::pass_on(self.invitation, self.own.member(), &roster, &delegates)?;
+                return Ok(Some(Some(roster)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sends the children their last message.
+    fn dismiss(&mut self, message: &Down) -> Result<()> {
+        // Closed first, so that the token and the port can be used again at once.
+        (self.local_door, self.outer_door) = (None, None);
+        self.send_down(message);
+        let lines = self.children.drain(..).map(|child| child.line).collect();
+        relay::flush(self.invitation, self.own.member(), lines)
+    }
+
+    fn pass_on_card(&mut self, rank: usize, card: Card) {
+        match &mut self.parent {
+            Parent::Connected(line, _) => line.send(&Up::Card(rank, card)),
+            _ => self.register.file(rank, card),
+        }
+    }
+
+    fn hear_children(&mut self) -> Result<()> {
+        let mut watched: Vec<_> = self.children.iter().map(|child| child.line.watch()).collect();
+        wait(&mut watched, Some(Duration::ZERO));
+        let ready: Vec<_> =
+            (0..watched.len()).filter(|&i| !watched[i].revents().is_empty()).collect();
+        for index in ready.into_iter().rev() {
+            self.children[index].line.flush();
+            loop {
+                match self.children[index].line.receive() {
+                    Ok(Some(message)) => self.consider(index, message)?,
+                    Ok(None) => break,
+                    Err(_) => {
+                        let tickets = self.children.swap_remove(index).tickets;
+                        match tickets.iter().find_map(|&ticket| self.register.member_with(ticket)) {
+                            Some(member) => return Err(Absence::Died.error(member, &"its join")),
+                            None => break,
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn consider(&mut self, index: usize, message: Up) -> Result<()> {
+        let child = &mut self.children[index];
+        match message {
+            Up::Relay(contact) => child.relay = Some(contact),
+            Up::Apply(applicant) => {
+                let (ticket, host) = (applicant.ticket, child.host);
+                let admitted = self.register.admit(applicant.clone(), host);
+                self.arrivals += usize::from(!matches!(admitted, Ok(Some(_))));
+                if let Some(why) = admitted? {
+                    child.line.send(&Down::Refused { ticket, why: why.clone() });
+                    self.turned_away(why, host == 0);
+                } else {
+                    child.tickets.push(ticket);
+                    self.send_up(&Up::Apply(applicant));
+                }
+            }
+            Up::Card(rank, card) => self.pass_on_card(rank, card),
+            Up::OutOfTime => self.ask_who_is_missing()?,
+            Up::Failed(cause) => {
+                self.arrivals += usize::from(child.tickets.is_empty());
+                return Err(cause);
+            }
+        }
+        Ok(())
+    }
+
+    /// The root's part.
+    fn decide(&mut self) -> Outcome {
+        if self.register.is_full() && !std::mem::replace(&mut self.wants_cards, true) {
+            self.parent = Parent::None;
+            return match (self.register.apart(), self.invitation.settings.carrier) {
+                (Some([one, other]), Carrier::Shm) => {
+                    let text = format!(
+                        "RINGFENCE_TRANSPORT is shm, but {one} and {other} cannot share memory"
+                    );
+                    Err(Error::new(ErrorKind::Configuration, [], text))
+                }
+                (None, carrier) if carrier.shares_memory() => self.obey(Down::OneHost),
+                (apart, _) => {
+                    self.obey(Down::SendCards { several_hosts: apart.is_some() })?;
+                    self.decide()
+                }
+            };
+        }
+        if !self.register.has_all_cards() {
+            return Ok(None);
+        }
+        let (remote, local) = self.children.drain(..).partition(|child| child.host != 0);
+        self.children = local;
+        let delegates: Vec<(Line, Contact)> = Vec::into_iter(remote)
+            .filter(|child: &Child| !child.tickets.is_empty())
+            .map(|child| (child.line, child.relay.unwrap_or_default()))
+            .collect();
+        let round_trip = delegates.iter().filter_map(|(line, _)| line.socket.round_trip()).min();
+        let roster = self.register.roster(|seats| Link::estimate(round_trip, seats))?;
+        self.dismiss(&Down::Roster(roster.clone(), Vec::new()))?;
+        relay::start(self.invitation, self.own.member(), &roster, delegates)?;
+        Ok(Some(Some(roster)))
+    }
+
+    fn check_patience(&mut self) -> Result<()> {
+        let patience = self.invitation.patience;
+        patience.check_interrupt(self.own.member())?;
+        if let Some((cause, since)) = &self.mistake
+            && self.arrivals >= self.size
+            && since.elapsed() >= MISTAKE
+            && !self.register.is_full()
+        {
+            return Err(cause.clone());
+        }
+        match (&self.parent, self.asked_who_is_missing) {
+            (Parent::Connected(_, Some(sender)), Some(asked)) if asked.elapsed() >= GRACE => {
+                Err(patience.never_joined(vec![sender.rank]))
+            }
+            (_, Some(asked)) if asked.elapsed() >= GRACE => Err(patience.never_joined(Vec::new())),
+            (_, None) if patience.is_over() => self.ask_who_is_missing(),
+            _ => Ok(()),
+        }
+    }
+
+    fn ask_who_is_missing(&mut self) -> Result<()> {
+        let remark = match &self.parent {
+            Parent::None => self.remark.clone(),
+            Parent::Searching(search) => Some(search.describe()),
+            Parent::Dialling(_) | Parent::Connected(..) | Parent::Done => {
+                self.asked_who_is_missing.get_or_insert_with(Instant::now);
+                self.send_up(&Up::OutOfTime);
+                return Ok(());
+            }
+        };
+        let cause = self.invitation.patience.never_joined(self.register.awaited());
+        Err(match remark {
+            Some(remark) => Error::new(cause.kind(), cause.ranks(), format!("{cause}; {remark}")),
+            None => cause,
+        })
+    }
+
+    /// Tells `cause` to the ranks that have come, and to those that come soon.
+    fn announce(&mut self, cause: &Error) {
+        let is_hurried = matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Aborted);
+        let (began, failed) = (Instant::now(), Down::Failed(cause.clone()));
+        let mut told = Vec::new();
+        loop {
+            let _ = self.accept();
+            self.send_down(&failed);
+            self.send_up(&Up::Failed(cause.clone()));
+            // Kept open: closing one with its application unread would reset it.
+            told.append(&mut self.children);
+            let has_parent = matches!(self.parent, Parent::Connected(..) | Parent::Done);
+            let is_alone = has_parent || self.local_door.is_none();
+            let all_know = self.arrivals >= self.size;
+            if is_alone || all_know || is_hurried || began.elapsed() >= GRACE {
+                return;
+            }
+            for child in &mut told {
+                while let Ok(Some(message)) = child.line.receive::<Up>() {
+                    self.arrivals += usize::from(matches!(message, Up::Apply(_)));
+                }
+            }
+            self.wait();
+            let _ = self.find_parent();
+        }
+    }
+}

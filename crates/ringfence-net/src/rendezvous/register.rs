@@ -1,0 +1,113 @@
+//! The ranks that have come to a delegate, with no IO.
+
+use std::collections::BTreeMap;
+
+use ringfence_host::Token;
+use ringfence_proto::{Error, ErrorKind, Member, Result};
+
+use super::Applicant;
+use crate::cost::Link;
+use crate::roster::{Card, Roster, Seat};
+
+struct Entry {
+    applicant: Applicant,
+    host: u32,
+    card: Option<Card>,
+}
+
+pub struct Register {
+    size: usize,
+    entries: BTreeMap<usize, Entry>,
+    cards: usize,
+}
+
+impl Register {
+    pub fn new(size: usize) -> Self {
+        Self { size, entries: BTreeMap::new(), cards: 0 }
+    }
+
+    /// Returns why the applicant is turned away, if it is. An error ends the job.
+    pub fn admit(&mut self, applicant: Applicant, host: u32) -> Result<Option<Error>> {
+        let (application, member) = (&applicant.application, applicant.member());
+        if self.entries.contains_key(&member.rank) {
+            let text =
+                format!("two processes joined as rank {}; the second was {member}", member.rank);
+            return Ok(Some(Error::new(ErrorKind::InvalidArgument, [member.rank], text)));
+        }
+        if let Some(trouble) = &application.trouble {
+            return Err(application.blame(trouble));
+        }
+        // The higher rank is blamed, whichever came first.
+        let conflict = self.entries.values().next().and_then(|known| {
+            let mut pair = [&known.applicant.application, application];
+            pair.sort_by_key(|side| side.member.rank);
+            pair[0].conflict(pair[1])
+        });
+        if let Some(conflict) = conflict {
+            return Err(conflict);
+        }
+        if member.rank >= self.size {
+            let text = format!("{member} is out of range for a group of {}", self.size);
+            return Ok(Some(Error::new(ErrorKind::InvalidArgument, [member.rank], text)));
+        }
+        self.entries.insert(member.rank, Entry { applicant, host, card: None });
+        Ok(None)
+    }
+
+    pub fn strike(&mut self, ticket: u64) {
+        self.entries.retain(|_, entry| entry.applicant.ticket != ticket);
+    }
+
+    pub fn file(&mut self, rank: usize, card: Card) {
+        if let Some(entry) = self.entries.get_mut(&rank) {
+            self.cards += usize::from(entry.card.replace(card).is_none());
+        }
+    }
+
+    pub fn applicants(&self) -> impl Iterator<Item = &Applicant> {
+        self.entries.values().map(|entry| &entry.applicant)
+    }
+
+    pub fn member_with(&self, ticket: u64) -> Option<&Member> {
+        self.applicants().find(|applicant| applicant.ticket == ticket).map(Applicant::member)
+    }
+
+    pub fn has(&self, rank: usize) -> bool {
+        self.entries.contains_key(&rank)
+    }
+
+    pub fn present(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.present() == self.size
+    }
+
+    pub fn has_all_cards(&self) -> bool {
+        self.cards == self.size
+    }
+
+    /// Two ranks on different hosts.
+    pub fn apart(&self) -> Option<[&Member; 2]> {
+        let first = self.entries.values().next()?;
+        let other = self.entries.values().find(|entry| entry.host != first.host)?;
+        Some([first, other].map(|entry| entry.applicant.member()))
+    }
+
+    /// The ranks that the job is waiting for.
+    pub fn awaited(&self) -> Vec<usize> {
+        let is_done = |entry: &Entry| entry.card.is_some() || !self.is_full();
+        (0..self.size).filter(|rank| !self.entries.get(rank).is_some_and(is_done)).collect()
+    }
+
+    pub fn roster(&self, link: impl FnOnce(&[Seat]) -> Link) -> Result<Roster> {
+        let seat = |entry: &Entry| Seat {
+            member: entry.applicant.member().clone(),
+            host: entry.host,
+            card: entry.card.clone().unwrap_or_default(),
+        };
+        let seats: Vec<_> = self.entries.values().map(seat).collect();
+        Ok(Roster { token: Token::random()?, link: link(&seats), seats })
+    }
+}

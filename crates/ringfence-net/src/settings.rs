@@ -1,0 +1,57 @@
+use std::fmt;
+use std::net::IpAddr;
+
+use crate::os::interfaces::{Choice, Interfaces};
+
+/// How bytes move. It never changes the order of a fold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Carrier {
+    /// Shared memory within a host. Between hosts, UCX where all have it and an RDMA card, or else TCP.
+    #[default]
+    Auto,
+    Shm,
+    Tcp,
+    Ucx,
+}
+
+impl Carrier {
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [Self::Auto, Self::Shm, Self::Tcp, Self::Ucx];
+        all.into_iter().find(|carrier| name.eq_ignore_ascii_case(&carrier.to_string()))
+    }
+
+    /// Whether the ranks of one host use shared memory.
+    pub fn shares_memory(self) -> bool {
+        matches!(self, Self::Auto | Self::Shm)
+    }
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Ucx => "ucx",
+        })
+    }
+}
+
+/// What the user has asked of the network.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub carrier: Carrier,
+    pub interfaces: Option<Choice>,
+}
+
+impl Settings {
+    /// What this host tells others to dial.
+    pub(crate) fn addresses(&self, own: &Interfaces) -> Vec<IpAddr> {
+        own.addresses(self.interfaces.as_ref())
+    }
+
+    /// Where to listen, given what others will dial. `None` is everywhere.
+    pub(crate) fn binding<'a>(&self, addresses: &'a [IpAddr]) -> Option<&'a [IpAddr]> {
+        (self.interfaces.is_some() || addresses.is_empty()).then_some(addresses)
+    }
+}
