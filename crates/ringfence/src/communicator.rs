@@ -56,8 +56,7 @@ impl Communicator {
             application.trouble = Some(trouble);
             (options.timeout.unwrap_or(options.default_timeout), Schedules::default())
         });
-        let flight =
-            Flight::new(&application.member, size, token.name, options.writes_recordings);
+        let flight = Flight::new(&application.member, size, token.name, options.writes_recordings);
         application.trouble = application.trouble.take().or(flight.as_ref().err().cloned());
         application.settings.push(("their schedules".to_owned(), schedules.summary()));
 

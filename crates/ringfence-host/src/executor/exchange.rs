@@ -118,18 +118,34 @@ fn check_counts(seat: &Seat, request: &Request) -> Result<()> {
         .map(|(from, to)| [from, to, read(from, to).sends, read(to, from).expects])
         .filter(|[_, _, sends, expects]| sends != expects)
         .collect();
-    if wrong.is_empty() { Ok(()) } else { Err(blame_counts(&seat.describe_call(), request.dtype, &wrong, members)) }
+    if wrong.is_empty() {
+        Ok(())
+    } else {
+        Err(blame_counts(&seat.describe_call(), request.dtype, &wrong, members))
+    }
 }
 
 /// A sender, a receiver, the elements that one sends, and those that the other expects.
 pub type Disagreement = [usize; 4];
 
 /// A rank that is in every disagreement is the odd one out.
-pub fn blame_counts(call: &str, dtype: DataType, wrong: &[Disagreement], members: &[Member]) -> Error {
+pub fn blame_counts(
+    call: &str,
+    dtype: DataType,
+    wrong: &[Disagreement],
+    members: &[Member],
+) -> Error {
     let [from, to, sends, expects] = wrong.first().copied().unwrap_or_default();
     let in_all = |rank: &usize| wrong.iter().all(|pair| pair[..2].contains(rank));
     let ends = [from.min(to), from.max(to)];
     let blamed = ends.into_iter().filter(|rank| in_all(rank) || !ends.iter().any(in_all));
-    let text = format!("{call}: {} sends {sends} x {dtype} to {}, which expects {expects}", members[from], members[to]);
-    Error::new(ErrorKind::Mismatch, blamed.map(|index| members[index].rank).collect::<Vec<_>>(), text)
+    let text = format!(
+        "{call}: {} sends {sends} x {dtype} to {}, which expects {expects}",
+        members[from], members[to]
+    );
+    Error::new(
+        ErrorKind::Mismatch,
+        blamed.map(|index| members[index].rank).collect::<Vec<_>>(),
+        text,
+    )
 }

@@ -116,18 +116,18 @@ impl Socket {
 
 /// Anyone on the host can reach an abstract socket, and memory is shared only within a user.
 pub fn peer_is_this_user(socket: impl AsFd) -> bool {
-        // Not through rustix, which fails on the pid of 0 that a peer in another namespace has.
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
-        unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &raw mut length,
-            )
-        };
-        peer.uid == rustix::process::geteuid().as_raw()
+    // Not through rustix, which fails on the pid of 0 that a peer in another namespace has.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
+    unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &raw mut length,
+        )
+    };
+    peer.uid == rustix::process::geteuid().as_raw()
 }

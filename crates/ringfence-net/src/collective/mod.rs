@@ -5,85 +5,54 @@
 //! agree. Any other call starts with a *vote*, which is a small all-reduce.
 
 mod crew;
+mod inquiry;
 pub mod layout;
 mod pipeline;
 pub mod plans;
 pub mod program;
 pub mod push;
 pub mod recipe;
+pub mod runner;
 pub mod window;
 
 use std::sync::Arc;
 
-use ringfence_host::mover::{Workspace, copy};
 use ringfence_host::{
-    Collectives, Delivery, Executor, Mailbox, Messages, Pipes, Prepared, Progress, Stall,
+    Collectives, Executor, Mailbox, Pipes, Prepared, Progress, Stall, blame_counts,
 };
-use ringfence_proto::{
-    Blocks, Call, CallKind, DataType, ErrorKind, ReduceOp, Request, Result, Span, digest,
-};
+use ringfence_proto::{Call, CallKind, ErrorKind, Request, Result, digest};
 
 use self::crew::Setting;
+use self::inquiry::Inquiry;
 use self::layout::Layout;
-use self::pipeline::Pipeline;
-use self::recipe::{Recipe, Stage, Stages, Team};
-use crate::cost::{Link, MOST_DIRECT};
+use self::recipe::{Stage, Stages, Team};
+use self::runner::{Method, Runner};
 use crate::fabric::{Entry, Fabric};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Steps that one poll takes at most.
+const TURNS: u32 = 4;
+/// A look at a socket costs about as much as this many spins.
+const SPINS_PER_LOOK: u32 = 16;
+
 enum Phase {
-    Voting,
-    Planned,
-    Streaming,
+    Voting(Request),
+    Running,
+    /// The counts of an all-to-all-v disagree, and the ranks find out where.
+    Declaring(Request),
+    Complaining(Request),
     /// Some rank made another call, and the verdict will fail the communicator.
     Disputed,
 }
 
-/// What serves a call once its ranks have agreed.
-pub enum Method {
-    Nothing,
-    Stages(Recipe),
-    /// Blocks travel as messages, where no plan fits or one would be too large to prove quickly.
-    Streams,
-}
-
-impl Method {
-    pub fn of(layout: &Layout, link: &Link, call: &Call) -> Self {
-        match call.kind {
-            CallKind::Barrier => Self::Nothing,
-            CallKind::AllToAllV => Self::Streams,
-            CallKind::AllToAll | CallKind::Gather | CallKind::Scatter
-                if layout.size() > MOST_DIRECT =>
-            {
-                Self::Streams
-            }
-            _ => Self::Stages(Recipe::new(layout, call, |bytes| {
-                link.prefers_all_reduce(call, layout.hosts.len(), bytes)
-            })),
-        }
-    }
-
-    pub fn needs_vote(&self, kind: CallKind) -> bool {
-        !matches!(self, Self::Stages(_))
-            || matches!(kind, CallKind::Broadcast | CallKind::Gather | CallKind::Scatter)
-    }
-}
-
 pub struct NetCollectives<P> {
     fabric: Arc<Fabric>,
-    /// It also lends its streams to the pipeline. A call uses one after the other.
-    mailbox: Mailbox<P>,
-    deliveries: Vec<Delivery>,
-    pipeline: Pipeline,
-    setting: Setting,
+    runner: Runner<P>,
+    inquiry: Inquiry,
     /// Ranks that differ in placement may then choose different schedules for the same call.
     has_schedules: bool,
     entry: Entry,
     prepared: Option<Prepared>,
     phase: Phase,
-    /// The schedule's digest and its complement. Their bitwise or shows whether all chose alike.
-    ballot: Box<[u32; 2]>,
-    swapped: Workspace,
 }
 
 impl<P: Pipes> NetCollectives<P> {
@@ -97,119 +66,93 @@ impl<P: Pipes> NetCollectives<P> {
         let (layout, link) = (Layout::new(fabric.roster.hosts(), fabric.rank), fabric.roster.link);
         Self {
             fabric,
-            mailbox,
-            deliveries: Vec::new(),
-            pipeline: Pipeline::new(executor),
-            setting: Setting { layout, link, seal: 0, schedule: None },
+            runner: Runner::new(
+                Setting { layout, link, seal: 0, schedule: None },
+                mailbox,
+                executor,
+            ),
+            inquiry: Inquiry::default(),
             has_schedules,
             // Joining is call 0.
             entry: Entry { number: u64::MAX, ..Entry::default() },
             prepared: None,
-            phase: Phase::Voting,
-            ballot: Box::default(),
-            swapped: Workspace::default(),
+            phase: Phase::Running,
         }
     }
 
-    fn vote(&mut self) -> Request {
-        let ballot = Blocks::Whole(Span::new(self.ballot.as_mut_ptr(), self.ballot.len()));
-        Request {
-            op: ReduceOp::BitOr,
-            ..Request::new(CallKind::AllReduce, DataType::U32, ballot.clone(), ballot)
-        }
+    fn inquire(&mut self, question: Request, phase: fn(Request) -> Phase) -> Result<()> {
+        let prepared = Team::World.prepare(&self.runner.setting.layout, &question)?;
+        // SAFETY: the buffers are the inquiry's, which keeps them until the next question.
+        unsafe { self.runner.begin(&question, &prepared) };
+        self.phase = phase(question);
+        Ok(())
     }
 
     /// # Safety
     /// As for [`Collectives::poll`].
     unsafe fn step(&mut self, request: &Request) -> Result<Progress> {
-        // SAFETY: the caller lends the request's buffers, and only the vote uses the ballot.
-        unsafe {
-            match self.phase {
-                Phase::Disputed => Ok(Progress::Blocked),
-                Phase::Planned => self.pipeline.poll(request, &self.setting, self.mailbox.pipes()),
-                Phase::Streaming => {
-                    self.deliveries.clear();
-                    self.mailbox.poll(&mut self.deliveries)
-                }
-                Phase::Voting => {
-                    let vote = self.vote();
-                    match self.pipeline.poll(&vote, &self.setting, self.mailbox.pipes())? {
-                        Progress::Done => Ok(self.proceed(request)),
-                        progress => Ok(progress),
-                    }
-                }
+        let running = match &self.phase {
+            Phase::Disputed => return Ok(Progress::Blocked),
+            Phase::Running => request,
+            Phase::Voting(question) | Phase::Declaring(question) | Phase::Complaining(question) => {
+                question
             }
-        }
-    }
-
-    /// Starts on the data, after the vote.
-    unsafe fn proceed(&mut self, request: &Request) -> Progress {
-        let Some(Prepared { call, schedule, placement }) = self.prepared.clone() else {
-            return Progress::Done;
         };
-        let is_unanimous = self.ballot[0] == !self.ballot[1];
-        if !is_unanimous {
-            tracing::info!("{call}: only some ranks call in place, so a built-in serves it");
-        }
-        self.setting.schedule = schedule.filter(|_| is_unanimous);
-        let method = match self.setting.schedule {
-            _ if request.kind == CallKind::Barrier => Method::Nothing,
-            Some(_) => Method::Stages(Recipe::scheduled()),
-            None => Method::of(&self.setting.layout, &self.setting.link, &call),
-        };
-        match method {
-            Method::Nothing => return Progress::Done,
-            Method::Stages(recipe) => self.start(recipe, Phase::Planned),
-            // SAFETY: the caller lends the request's buffers.
-            Method::Streams => unsafe {
-                self.post(request, placement == ringfence_plan::Placement::InPlace)
-            },
-        }
-        Progress::Moved
-    }
-
-    fn start(&mut self, recipe: Recipe, phase: Phase) {
-        self.pipeline.begin(recipe);
-        self.phase = phase;
-    }
-
-    /// Empty blocks are sent too, so that every pair compares its lengths.
-    unsafe fn post(&mut self, request: &Request, is_in_place: bool) {
-        let (rank, ranks) = (self.setting.layout.rank, self.setting.layout.size());
-        let (Request { kind, dtype, input, output, peer: root, .. }, sides) =
-            (request, request.blocked_sides());
-        let block = |buffer: &Blocks, is_blocked, peer| {
-            if is_blocked { buffer.block(peer, ranks, *dtype) } else { buffer.first() }
-        };
-        let flows = |from, to| match kind {
-            CallKind::Gather => Some(to) == *root,
-            CallKind::Scatter => Some(from) == *root,
-            _ => true,
-        };
-        let length = block(input, sides.0, rank).count * dtype.size();
-        let swapped = (is_in_place && *kind == CallKind::AllToAll)
-            .then(|| self.swapped.reserve(ranks * length));
-        for peer in 0..ranks {
-            let (mut from, to) = (block(input, sides.0, peer), block(output, sides.1, peer));
-            // SAFETY: the caller lends these blocks. Validation found this rank's own two equal in
-            // length, and either one or disjoint.
-            unsafe {
-                if peer == rank && flows(rank, rank) {
-                    copy(from.address, to.address, length);
-                }
-                if peer != rank && flows(rank, peer) {
-                    if let Some(space) = swapped {
-                        copy(from.address, space + peer * length, length);
-                        from.address = space + peer * length;
-                    }
-                    self.mailbox.send(0, peer, 0, from, *dtype);
-                }
-                if peer != rank && flows(peer, rank) {
-                    self.mailbox.receive(0, Some(peer), 0, to, *dtype);
-                }
+        // SAFETY: that is the request which the runner began.
+        match unsafe { self.runner.poll(running) } {
+            Ok(Progress::Done) => {}
+            Err(cause) if cause.kind() == ErrorKind::Mismatch => {
+                self.phase = Phase::Disputed;
+                self.fabric.dispute();
+                return Ok(Progress::Moved);
             }
+            unfinished => return unfinished,
         }
-        self.phase = Phase::Streaming;
+        let (rank, ranks) = (self.fabric.rank, self.fabric.members.len());
+        match (&self.phase, &mut self.prepared) {
+            (Phase::Voting(_), _)
+                if request.kind == CallKind::AllToAllV
+                    && !self.inquiry.is_unanimous(request.kind) =>
+            {
+                let question = self.inquiry.declare(request, ranks);
+                self.inquire(question, Phase::Declaring)?;
+            }
+            (Phase::Voting(_), Some(prepared)) if request.kind != CallKind::Barrier => {
+                if !self.inquiry.is_unanimous(request.kind) && prepared.schedule.take().is_some() {
+                    tracing::info!(
+                        "{}: only some ranks call in place, so a built-in serves it",
+                        prepared.call
+                    );
+                }
+                // SAFETY: the caller lends the request's buffers.
+                unsafe { self.runner.begin(request, prepared) };
+                self.phase = Phase::Running;
+            }
+            (Phase::Declaring(_), _) => {
+                let question = self.inquiry.complain(request, rank, ranks);
+                self.inquire(question, Phase::Complaining)?;
+            }
+            (Phase::Complaining(_), _) => {
+                let wrong = self.inquiry.complaints(ranks);
+                return Err(blame_counts(
+                    &self.describe_call(),
+                    request.dtype,
+                    &wrong,
+                    &self.fabric.members,
+                ));
+            }
+            _ => return Ok(Progress::Done),
+        }
+        Ok(Progress::Moved)
+    }
+
+    fn describe_call(&self) -> String {
+        match &self.prepared {
+            Some(Prepared { call, .. }) if self.entry.number > 0 => {
+                format!("call {}, {call}", self.entry.number)
+            }
+            _ => "its join".to_owned(),
+        }
     }
 }
 
@@ -220,71 +163,50 @@ impl<P: Pipes> Collectives for NetCollectives<P> {
         self.entry =
             Entry { number: self.entry.number.wrapping_add(1), fingerprint: call.fingerprint() };
         self.fabric.enter(self.entry);
-        self.setting.seal = digest(self.entry.fingerprint.into_iter().chain([self.entry.number]));
-        (self.setting.schedule, self.prepared) = (None, Some(prepared.clone()));
-        let Setting { layout, link, .. } = &self.setting;
-        let method = Method::of(layout, link, &call);
-        let votes =
-            self.has_schedules || request.kind == CallKind::Barrier || method.needs_vote(call.kind);
-        match method {
-            Method::Stages(recipe) if !votes => self.start(recipe, Phase::Planned),
-            _ => {
-                *self.ballot = [prepared.call.schedule, !prepared.call.schedule];
-                let recipe = Recipe::new(layout, &VOTE, |_| false);
-                self.start(recipe, Phase::Voting);
-            }
+        self.prepared = Some(prepared.clone());
+        let Setting { layout, link, seal, .. } = &mut self.runner.setting;
+        *seal = digest(self.entry.fingerprint.into_iter().chain([self.entry.number]));
+        if self.has_schedules
+            || request.kind == CallKind::Barrier
+            || Method::of(layout, link, &call).needs_vote(call.kind)
+        {
+            let question =
+                self.inquiry.vote(request, prepared.call.schedule, layout.rank, layout.size());
+            return self.inquire(question, Phase::Voting);
         }
+        // SAFETY: a call in stages touches no buffer until it is polled, and they are lent by then.
+        unsafe { self.runner.begin(request, prepared) };
+        self.phase = Phase::Running;
         Ok(())
     }
 
     unsafe fn poll(&mut self, request: &Request, spins: u32) -> Result<Progress> {
-        // A look at a socket costs about as much as sixteen spins.
-        let (mut looks, mut turns, mut progress) = (spins / 16, TURNS, Progress::Blocked);
+        let (mut looks, mut turns, mut progress) =
+            (spins / SPINS_PER_LOOK, TURNS, Progress::Blocked);
         loop {
             // SAFETY: the caller's promises are passed on unchanged.
-            match unsafe { self.step(request) } {
-                Ok(Progress::Blocked) if looks == 0 => return Ok(progress),
-                Ok(Progress::Blocked) => looks -= 1,
-                Ok(Progress::Moved) if turns > 0 => {
-                    (turns, progress) = (turns - 1, Progress::Moved)
-                }
-                Err(cause)
-                    if cause.kind() == ErrorKind::Mismatch && self.phase != Phase::Streaming =>
-                {
-                    self.phase = Phase::Disputed;
-                    self.fabric.dispute();
-                    return Ok(Progress::Moved);
-                }
-                other => return other,
+            match unsafe { self.step(request) }? {
+                Progress::Blocked if looks == 0 => return Ok(progress),
+                Progress::Blocked => looks -= 1,
+                Progress::Moved if turns > 0 => (turns, progress) = (turns - 1, Progress::Moved),
+                other => return Ok(other),
             }
         }
     }
 
     fn stall(&self) -> Stall {
-        let (mut ranks, step) = match self.phase {
-            Phase::Streaming => {
-                let stalls = self.mailbox.stalls().into_iter();
-                (stalls.flat_map(|(_, stall)| stall.ranks).collect(), "exchanged its blocks")
-            }
-            Phase::Disputed => (self.fabric.yet_to_testify(), "entered it"),
-            Phase::Planned if self.pipeline.has_heard_from_all() => {
-                (self.pipeline.awaited(&self.setting), "reached its next step")
-            }
-            _ => (self.pipeline.awaited(&self.setting), "entered it"),
+        let (mut ranks, have_entered) = match self.phase {
+            Phase::Disputed => (self.fabric.yet_to_testify(), false),
+            _ => self.runner.awaited(),
         };
         ranks.sort_unstable();
         ranks.dedup();
-        let call = match &self.prepared {
-            Some(Prepared { call, .. }) if self.entry.number > 0 => {
-                format!("call {}, {call}", self.entry.number)
-            }
-            _ => "joining".to_owned(),
-        };
-        Stall { ranks, any: false, call, step }
+        let step = if have_entered { "reached its next step" } else { "entered it" };
+        Stall { ranks, any: false, call: self.describe_call(), step }
     }
 
     fn algorithm(&self, request: &Request, prepared: &Prepared) -> String {
-        let Setting { layout, link, .. } = &self.setting;
+        let Setting { layout, link, .. } = &self.runner.setting;
         let recipe = match (&prepared.schedule, Method::of(layout, link, &prepared.call)) {
             (Some(schedule), _) => return schedule.plan().name.clone(),
             (None, Method::Nothing) => return "meeting".to_owned(),
@@ -306,17 +228,3 @@ impl<P: Pipes> Collectives for NetCollectives<P> {
         }
     }
 }
-
-/// Steps that one poll takes at most.
-const TURNS: u32 = 4;
-
-const VOTE: Call = Call {
-    kind: CallKind::AllReduce,
-    dtype: DataType::U32,
-    op: ReduceOp::BitOr,
-    premultiplied: false,
-    root: 0,
-    count: 2,
-    uneven: 0,
-    schedule: 0,
-};
