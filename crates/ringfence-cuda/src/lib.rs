@@ -31,6 +31,7 @@ mod route;
 mod settings;
 mod sharing;
 mod site;
+mod staging;
 mod stream;
 mod watch;
 mod waves;
@@ -41,6 +42,7 @@ pub use device::{Device, current_device, device_count, driver_version};
 pub use engine::Engine;
 pub use memory::{DeviceBuffer, PinnedBuffer};
 pub use pointer::{device_of, is_device_pointer};
+pub use staging::Conveyor;
 pub use stream::{Graph, Stream, order_streams, record_event};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

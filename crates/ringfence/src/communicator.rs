@@ -13,6 +13,7 @@ use crate::bootstrap::{Joined, Network, Origin};
 use crate::flight::Flight;
 use crate::progress::Engine;
 use crate::schedules::Schedules;
+use crate::staged::Stager;
 use crate::{Error, ErrorKind, Options, Result, UniqueId, bootstrap, environment, launcher};
 
 /// One rank's handle on a group of ranks.
@@ -25,6 +26,8 @@ pub struct Communicator {
     pub(crate) engine: Arc<Engine>,
     pub(crate) schedules: Schedules,
     pub(crate) cuda: crate::cuda::State,
+    /// For device memory, where the communicator uses the network.
+    pub(crate) stager: Option<Arc<Stager>>,
     token: Token,
     network: Option<Network>,
     options: Options,
@@ -64,11 +67,13 @@ impl Communicator {
         let Joined { transport, network } =
             bootstrap::connect(token, origin, application, &patience, !schedules.is_empty())?;
         transport.group.set_timeout(timeout);
+        let (transport, stager) = Stager::fit(transport, network.is_some());
         let engine = Arc::new(Engine::new(transport, flight?, options.interrupt.clone())?);
         Ok(Self {
             engine,
             schedules,
             cuda: Default::default(),
+            stager,
             token,
             network,
             options,
@@ -182,6 +187,7 @@ impl Communicator {
     /// Leaves the communicator. Collectives and sends that are in flight get up to ten seconds to
     /// finish, and unmatched receives are cancelled. Peers still finish every call that this rank did.
     pub fn close(&self) {
+        self.stager.iter().for_each(|stager| stager.close(&self.engine));
         self.engine.close(|| self.cuda.close());
     }
 }

@@ -8,7 +8,7 @@ use ringfence_cuda::{Engine, current_device, device_of};
 use ringfence_host::Prepared;
 
 use crate::raw::Request;
-use crate::{Communicator, ErrorKind, Result};
+use crate::{Communicator, Result};
 
 pub use on_stream::OnStream;
 
@@ -32,6 +32,9 @@ impl Communicator {
     /// Binds this rank to a GPU. Every rank calls, and waits for the others.
     pub fn init_cuda(&self, device: usize) -> Result<()> {
         self.engine.check_open()?;
+        if self.stager.is_some() {
+            return Ok(());
+        }
         match self.cuda_engine(|| device)?.device() {
             bound if bound == device => Ok(()),
             bound => Err(self.reject(&format!("GPU {device}, but this rank uses GPU {bound}"))),
@@ -45,6 +48,12 @@ impl Communicator {
     /// As for [`OnStream`]'s calls.
     #[inline]
     pub unsafe fn enqueue(&self, requests: &[Request], stream: usize) -> Result<()> {
+        if let Some(stager) = self.stager.as_ref().filter(|_| !requests.is_empty()) {
+            // SAFETY: the caller's promises are passed on unchanged.
+            return unsafe {
+                self.enqueue_staged(stager, requests, self.device_for(requests), stream)
+            };
+        }
         let enqueue = |calls: &[_]| {
             let engine = self.cuda_engine(|| self.device_for(requests))?;
             // SAFETY: the caller's promises are passed on unchanged.
@@ -64,6 +73,9 @@ impl Communicator {
     /// The name of the built-in or the schedule that would serve this call on device memory. It
     /// is known once the rank is bound to its GPU.
     pub fn cuda_algorithm(&self, request: &Request) -> String {
+        if self.stager.is_some() {
+            return self.algorithm(request);
+        }
         let Some(engine) = self.cuda.engine.get() else { return "undecided".to_owned() };
         request.validate(self.rank(), self.size()).map_or_else(
             |why| why,
@@ -77,12 +89,13 @@ impl Communicator {
 
     /// The path that the ranks agreed on, as `RINGFENCE_GPU` names it.
     pub fn cuda_path(&self) -> Option<&'static str> {
-        self.cuda.engine.get().map(Engine::path)
+        self.cuda.engine.get().map(Engine::path).or(self.stager.as_ref().map(|_| "network"))
     }
 
     /// Whether calls that were enqueued outside graphs have yet to finish.
     pub fn cuda_is_busy(&self) -> bool {
         self.cuda.engine.get().is_some_and(Engine::is_busy)
+            || self.stager.as_ref().is_some_and(|stager| stager.is_busy())
     }
 
     fn device_for(&self, requests: &[Request]) -> usize {
@@ -102,10 +115,6 @@ impl Communicator {
     fn cuda_engine(&self, device: impl FnOnce() -> usize) -> Result<&Engine> {
         if let Some(engine) = self.cuda.engine.get() {
             return Ok(engine);
-        }
-        if self.group().size() != self.size() {
-            let why = "passed GPU memory, but the communicator spans hosts";
-            return Err(self.engine.fail_here(ErrorKind::InvalidArgument, why));
         }
         let _starting = self.cuda.starting.lock().unwrap_or_else(PoisonError::into_inner);
         match self.cuda.engine.get() {

@@ -36,6 +36,7 @@ mod progress;
 #[doc(hidden)]
 pub mod raw;
 mod schedules;
+mod staged;
 
 pub use bootstrap::UniqueId;
 pub use buffer::{Element, SharedBuffer};

@@ -104,6 +104,9 @@ impl Peers for NetPeers {
     fn pulse(&self, stall: &Stall, now: Duration) {
         let state = &mut *lock(&self.fabric.state);
         self.fabric.judge(state);
+        if stall.ranks == [self.fabric.rank] {
+            return;
+        }
         // Each rank names the end of its chain, so that nobody needs a line to the ranks between.
         let silent =
             stall.ranks.iter().copied().find(|&rank| awaited_by(state, rank, now).is_none());

@@ -16,6 +16,6 @@ pub use work::{Receipt, Work};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A panic while one of these locks is held leaves no state that later calls could not handle.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -67,6 +67,24 @@ mod side_by_side {
     }
 }
 
+mod over_the_network {
+    use crate::{job::Job, suites};
+
+    fn job(ranks: usize) -> Job {
+        Job::new(ranks).with(None, "RINGFENCE_TRANSPORT", "tcp")
+    }
+
+    #[test]
+    fn every_collective_matches_the_host() {
+        job(5).run(suites::collectives);
+    }
+
+    #[test]
+    fn long_calls_and_messages_match_the_host() {
+        job(3).run(suites::long_calls);
+    }
+}
+
 mod threads {
     use crate::{job::Job, suites};
 
