@@ -28,6 +28,13 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     return ["cargo-zigbuild", "ziglang"] if _is_portable(config_settings) else []
 
 
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Settings = None
+) -> str:
+    _clear_data()
+    return str(maturin.prepare_metadata_for_build_wheel(metadata_directory))
+
+
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:

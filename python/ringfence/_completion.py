@@ -63,27 +63,29 @@ class CompletionThreads:
         return self._idle > 0
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
-
-    def _serve_one(self) -> bool:
-        token = self._finished.get(_IDLE_MILLISECONDS)
-        with self._lock:
-            if token is None and self._due and self._idle == 1:
-                return True
-            self._idle -= 1
-            if not token:
-                self._threads.discard(threading.current_thread())
-                return False
-            callback = self._due.pop(token)
-            if self._due:
-                self._keep_one_idle()
-        try:
+        while callback := self._next_callback():
             callback()
-        finally:
+            del callback  # It holds tensors.
             with self._lock:
+                if self._stopping and not self._due:
+                    return
                 self._idle += 1
-        return True
+
+    def _next_callback(self) -> Callable[[], None] | None:
+        """None tells this thread that it is not needed."""
+        while True:
+            token = self._finished.get(_IDLE_MILLISECONDS)
+            with self._lock:
+                if not token and self._due and self._idle == 1:
+                    continue
+                self._idle -= 1
+                if not token:
+                    self._threads.discard(threading.current_thread())
+                    return None
+                callback = self._due.pop(token)
+                if self._due:
+                    self._keep_one_idle()
+                return callback
 
 
 threads = CompletionThreads()

@@ -127,6 +127,17 @@ def test_compiled_operators_serve_our_groups_and_still_gloo(rank, size):
     same(ops.wait_tensor(column), whole[:, rank, None])
 
 
+@torch_test(2)
+def test_a_group_can_be_an_argument_of_compiled_code(rank, size):
+    @torch.compile(backend="eager", fullgraph=True)
+    def mean_rank(zeros, group):
+        total = zeros + dist.get_rank(group)
+        dist.all_reduce(total, group=group)
+        return total / group.size()
+
+    assert mean_rank(torch.zeros(1), dist.new_group()) == 0.5
+
+
 @torch_test(3)
 def test_messages(rank, size):
     left, right = (rank - 1) % size, (rank + 1) % size

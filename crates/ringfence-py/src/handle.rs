@@ -23,6 +23,8 @@ pub(crate) fn limit(seconds: f64) -> PyResult<Option<Duration>> {
 }
 
 fn options(timeout: Option<f64>, schedule: Option<Bound<'_, PyAny>>) -> PyResult<Options> {
+    // Not at import, which `import torch` causes, often before a program sets `RINGFENCE_LOG`.
+    ringfence::raw::log_warnings();
     let mut options = Options::new().interrupt(signals::interrupted);
     if let Some(seconds) = timeout {
         options = options.timeout(limit(seconds)?);
@@ -206,6 +208,6 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // Calls in flight may need other Python threads to make progress.
-        Python::try_attach(|py| self.close(py));
+        Python::try_attach(|py| self.close(py).map_err(|error| error.write_unraisable(py, None)));
     }
 }

@@ -17,7 +17,6 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    ringfence::raw::log_warnings();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(handle::unique_id, module)?)?;
     module.add_class::<handle::Handle>()?;

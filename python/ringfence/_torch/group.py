@@ -18,13 +18,14 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ringfence._native import Handle, unique_id
-from ringfence._torch import DEVICE_TYPES, NAME, operators
+from ringfence._torch import DEVICE_TYPES, NAME, dynamo, operators
 from ringfence._torch.collectives import Collectives
 from ringfence._torch.engine import Engine
 from ringfence._torch.errors import make_error
 from ringfence._torch.work import seconds
 
 _HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.dev0"
+_DYNAMO_CHECKS_EXACT_TYPE = torch.__version__ < "2.16"
 _ID_KEY = "ringfence/unique_id"
 
 
@@ -124,6 +125,8 @@ class Group(_Common, dist.ProcessGroup):  # type: ignore[misc]
             self._set_default_backend(custom)
         else:
             operators.install(Group)
+        if _DYNAMO_CHECKS_EXACT_TYPE:
+            dynamo.install(Group)
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -131,6 +134,9 @@ class Group(_Common, dist.ProcessGroup):  # type: ignore[misc]
 
     def _get_backend(self, device: torch.device) -> Group:
         return self
+
+    def _has_hooks(self) -> bool:
+        return False
 
     def getGroupName(self) -> str:
         return self._name

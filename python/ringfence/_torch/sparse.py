@@ -40,8 +40,16 @@ def all_reduce(engine: Engine, tensor: Tensor, op: Any) -> Work:
         engine.run("all_gather", entries, whole.split(counts), None, None, _BLOCKING)
         return whole
 
-    total = torch.sparse_coo_tensor(
-        gathered(indices.T).T, gathered(values), mine.shape, check_invariants=False
+    # The public constructor warns about invariant checks on PyTorch 2.11, whatever it is told.
+    total = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        mine.sparse_dim(),
+        mine.dense_dim(),
+        mine.shape,
+        gathered(indices.T).T,
+        gathered(values),
+        dtype=mine.dtype,
+        layout=mine.layout,
+        device=mine.device,
     ).coalesce()
     with torch.no_grad():
         tensor.copy_(total / size if op == "average" else total)
