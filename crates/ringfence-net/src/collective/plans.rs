@@ -39,9 +39,9 @@ pub enum Algorithm {
     Doubling,
     /// All-reduce in pairs: members swap halves of what they have left, and then retrace the steps.
     Halving,
-    /// Broadcast from member 0, doubling the senders in each round.
+    /// Broadcast that doubles the senders in each round.
     Binomial,
-    /// Broadcast from member 0 along a line, which windows turn into a pipeline.
+    /// Broadcast along a line, which windows turn into a pipeline.
     Chain,
 }
 
@@ -120,8 +120,10 @@ impl Shape {
             (Algorithm::TwoShot, _) => builder.two_shot(),
             (Algorithm::Doubling, _) => builder.butterfly(0),
             (Algorithm::Halving, _) => builder.butterfly(MOST_HALVINGS.min(members.ilog2())),
-            (Algorithm::Binomial, _) => builder.broadcast(|member| member - (1 << member.ilog2())),
-            (Algorithm::Chain, _) => builder.broadcast(|member| member - 1),
+            (Algorithm::Binomial, _) => {
+                builder.broadcast(root, |member| member - (1 << member.ilog2()))
+            }
+            (Algorithm::Chain, _) => builder.broadcast(root, |member| member - 1),
         };
         let (name, root) = (algorithm.name().to_owned(), collective.is_rooted().then_some(root));
         Plan { name, collective, root, placement, chunks, ranks: builder.ranks }
@@ -296,17 +298,16 @@ impl Builder {
         self.members
     }
 
-    fn broadcast(&mut self, parent: impl Fn(u32) -> u32) -> u32 {
-        for member in 1..self.members {
-            let source = match parent(member) {
-                0 => input(0, 0),
-                relay => output(relay, 0),
-            };
-            let parcel = self.send(source, member, 1);
-            let landed = self.land(parcel, output(member, 0));
-            self.push(member, Action::Wait(landed));
+    /// `parent` counts members from the root.
+    fn broadcast(&mut self, root: u32, parent: impl Fn(u32) -> u32) -> u32 {
+        for distance in 1..self.members {
+            let [from, to] = [parent(distance), distance].map(|away| (root + away) % self.members);
+            let parcel =
+                self.send(if from == root { input(from, 0) } else { output(from, 0) }, to, 1);
+            let landed = self.land(parcel, output(to, 0));
+            self.push(to, Action::Wait(landed));
         }
-        self.push(0, transfer(&[input(0, 0)], output(0, 0), 1));
+        self.push(root, transfer(&[input(root, 0)], output(root, 0), 1));
         1
     }
 
@@ -405,7 +406,7 @@ mod tests {
         {
             let largest = if matches!(algorithm, OneShot | TwoShot) { 17 } else { 200 };
             for members in (2..=9).chain([largest]) {
-                let root = if matches!(collective, Gather | Scatter) { members / 2 } else { 0 };
+                let root = if collective.is_rooted() { members / 2 } else { 0 };
                 let shape = Shape { collective, algorithm, order, members, root };
                 let plan = shape.verified().unwrap();
                 for member in [0, 1, members - 1] {

@@ -1,6 +1,8 @@
 //! Runs a test's ranks as threads, or as processes of the test program itself.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod case;
+
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;

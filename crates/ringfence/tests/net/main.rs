@@ -1,0 +1,10 @@
+//! Several hosts, which are network namespaces joined by veth, and the network transports on one.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod bootstrap;
+mod cluster;
+mod collectives;
+mod failures;
+mod strangers;
