@@ -87,3 +87,11 @@ inline u64 round_to_vector(u64 bytes) { return (bytes + 15) & ~15ull; }
 inline u32 left_of(u64 bytes, u64 offset, u32 most) {
   return bytes > offset ? least<u64>(bytes - offset, most) : 0;
 }
+
+// Kernels work from a copy of their argument in shared memory. Read in place, each field would be
+// a trip to L2 after every acquire, and its address would take registers across every call.
+template <class T> inline void copy_argument(T &copy, const T &argument, u32 threads) {
+#pragma unroll
+  for (u32 first = 0; first < sizeof(T) / sizeof(u64); first += threads)
+    if (u32 i = first + threadIdx.x; i < sizeof(T) / sizeof(u64)) ((u64 *)&copy)[i] = ((const u64 *)&argument)[i];
+}

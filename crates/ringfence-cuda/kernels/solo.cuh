@@ -4,39 +4,41 @@
 #include "program.cuh"
 #include "wait.cuh"
 
+__shared__ Solo job;
+
 // A gate holds the call's ticket, unless a failure forced it open or a rank replays another graph.
-inline bool gates_agree(const Solo &solo) {
+inline bool gates_agree() {
   __shared__ u64 seen[MAX_RANKS][3];
   u32 rank = threadIdx.x;
-  u64 word = rank < solo.gates ? load_relaxed(solo.ready + rank) : solo.ticket;
-  if (__syncthreads_and(word == solo.ticket)) return true;
-  if (rank < solo.gates) seen[rank][0] = word, seen[rank][1] = seen[rank][2] = 0;
+  u64 word = rank < job.gates ? load_relaxed(job.ready + rank) : job.ticket;
+  if (__syncthreads_and(word == job.ticket)) return true;
+  if (rank < job.gates) seen[rank][0] = word, seen[rank][1] = seen[rank][2] = 0;
   if (__syncthreads_and(word >> 32 == 0) && rank == 0)
-    quarrel(solo.watch, REPLAYS, solo.ticket, seen[0], solo.gates, 3);
+    quarrel(job.watch, REPLAYS, job.ticket, seen[0], job.gates, 3);
   return false;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) solo(const __grid_constant__ Solo solo) {
-  __shared__ Arithmetic arithmetic;
-  if (threadIdx.x == THREADS - 1) arithmetic = solo.arithmetic;
-  if (!gates_agree(solo)) return;
+extern "C" __global__ void __launch_bounds__(THREADS, 2) solo(const __grid_constant__ Solo argument) {
+  copy_argument(job, argument, THREADS);
+  __syncthreads();
+  if (!gates_agree()) return;
 
-  if (solo.steps > 0) {
+  if (job.steps > 0) {
     auto shape_of = [&](u32 index) {
-      Step step = solo.batch[index];
+      Step step = job.batch[index];
       return Shape{step.sources, step.destinations, Extra(step.extra), step.bytes, step.first};
     };
     auto extent_of = [&](const Shape &shape, u32 index) {
-      return Extent{solo.operands[shape.detail + index], shape.bytes};
+      return Extent{job.operands[shape.detail + index], shape.bytes};
     };
-    run_moves(solo.steps, solo.longest, this_grid(), &arithmetic, shape_of, extent_of);
+    run_moves(job.steps, job.longest, this_grid(), &job.arithmetic, shape_of, extent_of);
     return;
   }
   auto caller_block = [&](Place place) {
-    Extent first = side_extent(solo.sides[place.rank], place.space);
-    return Extent{first.address + place.block * solo.strides[place.rank], first.bytes};
+    Extent first = side_extent(job.sides[place.rank], place.space);
+    return Extent{first.address + place.block * job.strides[place.rank], first.bytes};
   };
   run_program(
-      solo.program, &arithmetic, caller_block, [&](u32) { return solo.work + blockIdx.x * solo.stripe; },
+      job.program, &job.arithmetic, caller_block, [&](u32) { return job.work + blockIdx.x * job.stripe; },
       [] { return __syncthreads(), true; }, [] { __syncthreads(); });
 }

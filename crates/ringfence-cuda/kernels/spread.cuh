@@ -40,8 +40,8 @@ inline void run_moves(u32 moves, u64 longest, Crew crew, const Arithmetic *arith
   for (u64 start = 0; start < longest; start += window) {
 #pragma unroll 1
     for (u32 item = crew.warp; item < moves * share; item += crew.warps) {
-      u32 skipped = item % share * ROW;
-      Shape shape = shape_of(item / share);
+      u32 move = moves == 1 ? 0 : item / share, skipped = (item - move * share) * ROW;
+      Shape shape = shape_of(move);
       u32 bytes = left_of(shape.bytes, start + skipped, window - skipped);
       if (bytes == 0) continue;
       bool regular = true;

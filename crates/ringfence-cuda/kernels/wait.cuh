@@ -32,12 +32,13 @@ __noinline__ bool wait_slowly(const Team &team, const u64 *counter, u64 value, u
 }
 
 // Waits until `peer` has raised `counter` to `value`. False means that the communicator failed.
-inline bool wait_for(const Team &team, const u64 *counter, u64 value, u32 peer,
-                                Activity during, bool offered) {
+template <class During>
+inline bool wait_for(const Team &team, const u64 *counter, u64 value, u32 peer, During during,
+                     bool offered) {
 #pragma unroll 1
   for (u32 spins = 0; spins < QUICK_SPINS; spins++)
     if (load_acquire(counter, team.system) >= value) return true;
-  return wait_slowly(team, counter, value, peer, during, offered);
+  return wait_slowly(team, counter, value, peer, during(), offered);
 }
 
 // Reports a disagreement as `rows` rows of three words, and returns once the host has aborted.
