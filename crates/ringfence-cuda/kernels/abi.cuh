@@ -8,7 +8,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr u32 MAX_RANKS = 32, MAX_BLOCKS = 128, MAX_LANES = 64, CONNECTIONS = 2 * MAX_RANKS;
-constexpr u32 BATCH_STEPS = 64, BATCH_OPERANDS = 128, FIFO_SLOTS = 4;
+constexpr u32 BATCH_STEPS = 64, BATCH_OPERANDS = 128, FIFO_SLOTS = 4, ONE_SHOT_TURNS = 4;
 constexpr u64 LANE_BYTES = 32 << 10;
 
 enum Family : u32 { INT8, INT16, INT32, INT64, FLOAT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
@@ -17,7 +17,7 @@ enum Extra : u32 { PLAIN, DIVIDE, SCALE };
 enum Space : u32 { INPUT, OUTPUT, WORK };
 enum Quarrel : u32 { NO_QUARREL, CALLS, LENGTHS, REPLAYS };
 
-struct Vector {
+struct alignas(16) Vector {
   u32 words[4];
 };
 
@@ -44,12 +44,13 @@ struct Report {
 };
 
 struct Progress {
-  u64 calls, meetings, passes, unused;
+  u64 calls, meetings;
 };
 
 struct Local {
   u64 finished[1 + CONNECTIONS];
   u64 reported;
+  u32 tickets, unused;
   Progress blocks[MAX_BLOCKS];
   u64 cursors[CONNECTIONS][MAX_LANES];
 };
@@ -66,26 +67,31 @@ struct Team {
   u64 arenas[MAX_RANKS];
 };
 
+// Eight bytes of payload, each half beside a flag.
+struct alignas(16) Line {
+  u64 low, high;
+};
+
 struct Hello {
   u64 call[3], input, output, bytes, longest_and_offered;
 };
 
 struct Inbox {
-  u64 meetings;
-  Hello hellos[2];
-  u64 unused;
+  u64 meetings, unused[3];
+  Line hellos[2][sizeof(Hello) / sizeof(u64)];
 };
 
 struct Side {
   u64 input, input_bytes, output, output_bytes;
 };
 
-struct Offer {
-  u64 input, output;
+struct Peer {
+  Side side;
+  u64 offered_input, offered_output, offered_bytes;
 };
 
 struct Route {
-  u32 staged, slot, sources, destinations, pulls, unused;
+  u32 sources, destinations, pulls, unused;
 };
 
 struct Program {
@@ -94,18 +100,21 @@ struct Program {
   u64 windows, chunk_bytes;
 };
 
+struct Start {
+  const Local *local;
+  const u64 *poison;
+};
+
 struct Collective {
+  Start start;
   u64 call[3];
   u32 one_shot_tile, offered, varied, inboxes;
-  u64 work, stripe, fold_bytes;
+  u64 lines, work, stripe, fold_bytes;
   Arithmetic arithmetic;
   Route route;
   Program program;
   Team team;
-  struct {
-    Side side;
-    Offer offer;
-  } peers[MAX_RANKS];
+  Peer peers[MAX_RANKS];
 };
 
 struct Step {

@@ -51,6 +51,22 @@ inline void store_relaxed(u64 *address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Each half is atomic.
+inline Line load_line(const Line *address) {
+  Line line;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(line.low), "=l"(line.high)
+               : "l"(address)
+               : "memory");
+  return line;
+}
+
+inline void store_line(Line *address, Line line) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(line.low),
+               "l"(line.high)
+               : "memory");
+}
+
 inline void increment_release(u64 *address) {
   asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
 }

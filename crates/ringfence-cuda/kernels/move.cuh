@@ -14,9 +14,9 @@ struct Operand {
   u32 bytes;
 };
 
-// One warp's part of a move: rows `stride` apart, within the first `bytes` of each operand.
+// One warp's part of a move.
 struct Piece {
-  u32 sources, destinations, bytes, stride;
+  u32 sources, destinations, bytes;
 };
 
 __noinline__ Vector load_ragged(u64 address, int bytes) {
@@ -99,7 +99,7 @@ __noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra ex
   }
 
 #pragma unroll 1
-  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += piece.stride) {
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROW) {
     Wide total[LANES];
 #pragma unroll
     for (u32 i = 0; i < LANES; i++) total[i] = factor;
@@ -144,6 +144,9 @@ __noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra ex
   }
 }
 
+// Dividing by a power of two is exactly multiplying by this.
+inline float exact_reciprocal(u32 divisor) { return __uint_as_float((128 - __ffs(divisor)) << 23); }
+
 // The tuned fold: sums and averages of the floats that models use, in whole aligned vectors. It
 // loads `BATCH` sources at once, for as many rows as make up the loads in flight.
 template <class T, u32 BATCH>
@@ -151,10 +154,10 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
   using Raw = typename T::Raw;
   constexpr u32 LANES = sizeof(Vector) / sizeof(Raw), ROWS = ROWS_IN_FLIGHT / BATCH;
 #pragma unroll 1
-  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS * piece.stride) {
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS * ROW) {
     auto each_row = [&](auto visit) {
 #pragma unroll
-      for (u32 row = 0; row < ROWS; row++) visit(row, at + row * piece.stride);
+      for (u32 row = 0; row < ROWS; row++) visit(row, at + row * ROW);
     };
     // Negative zero is the one value that changes nothing it is added to.
     float totals[ROWS][LANES];
@@ -180,8 +183,7 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
         });
       }
     }
-    // Dividing by a power of two is exactly multiplying by its reciprocal.
-    float reciprocal = __uint_as_float((128 - __ffs(divisor)) << 23);
+    float reciprocal = exact_reciprocal(divisor);
     Vector results[ROWS] = {};
     each_row([&](u32 row, u32) {
 #pragma unroll
@@ -198,6 +200,24 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
   }
 }
 
+// One source to several destinations, in whole aligned vectors.
+__noinline__ void fan_out(const Operand *operands, Piece piece) {
+#pragma unroll 1
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS_IN_FLIGHT * ROW) {
+    Vector vectors[ROWS_IN_FLIGHT];
+    auto each_row = [&](u64 address, auto visit) {
+#pragma unroll
+      for (u32 row = 0; row < ROWS_IN_FLIGHT; row++)
+        if (at + row * ROW < piece.bytes) visit(address + at + row * ROW, vectors[row]);
+    };
+    each_row(operands[0].address, [](u64 from, Vector &vector) { vector = load_vector(from); });
+#pragma unroll 1
+    for (u32 i = 1; i <= piece.destinations; i++)
+      if (operands[i].address != operands[0].address)
+        each_row(operands[i].address, [](u64 to, Vector &vector) { store_vector(to, vector); });
+  }
+}
+
 template <class T> inline void sum_of(const Operand *operands, Piece piece, u32 divisor) {
   return piece.sources == 2 ? sum<T, 2>(operands, piece, divisor) : sum<T, 4>(operands, piece, divisor);
 }
@@ -209,15 +229,16 @@ __noinline__ void move_piece(const Operand *operands, Piece piece, bool regular,
     Operand from = operands[0], to = operands[1];
     u32 at = threadIdx.x % WARP * sizeof(Vector);
     if (from.address != to.address)
-      copy(from.address, to.address, least(from.bytes, to.bytes), at, piece.stride);
+      copy(from.address, to.address, least(from.bytes, to.bytes), at, ROW);
     return;
   }
   u32 whole = regular ? piece.bytes & ~15u : 0;
+  if (copies && whole == piece.bytes) return fan_out(operands, piece);
   u32 divisor = extra == DIVIDE ? arithmetic->divisor : 1;
   if (arithmetic->tuned && piece.sources > 1 && whole == piece.bytes && __popc(divisor) == 1) {
     if (arithmetic->family == FLOAT32) return sum_of<Float32>(operands, piece, divisor);
     if (arithmetic->family == BFLOAT16) return sum_of<Bfloat16>(operands, piece, divisor);
-    if (arithmetic->family == FLOAT16) return sum_of<Float16>(operands, piece, divisor);
+    return sum_of<Float16>(operands, piece, divisor);
   }
   switch (copies ? INT32 : arithmetic->family) {
     case INT8: return fold<Integer<u8, u32>>(operands, piece, whole, extra, arithmetic);

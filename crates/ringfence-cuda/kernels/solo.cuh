@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) solo(const __grid_const
     auto extent_of = [&](const Shape &shape, u32 index) {
       return Extent{job.operands[shape.detail + index], shape.bytes};
     };
-    run_moves(job.steps, job.longest, this_grid(), &job.arithmetic, shape_of, extent_of);
+    run_moves(job.steps, job.longest, this_grid(job.watch.local), &job.arithmetic, shape_of, extent_of);
     return;
   }
   auto caller_block = [&](Place place) {

@@ -21,10 +21,14 @@ pub const LANE_BYTES: u64 = 32 << 10;
 pub const VECTOR_BYTES: u64 = 16;
 /// What one warp moves in one step.
 pub const ROW_BYTES: u64 = 32 * VECTOR_BYTES;
-pub const INBOX_BYTES: u64 = 128;
+pub const INBOX_BYTES: u64 = 256;
+/// How many vectors each thread carries in a one-shot.
+pub const ONE_SHOT_TURNS: u64 = 4;
+/// The lines of one block of up to 256 threads: twice its vectors, for each of two calls.
+pub const LINES_BYTES: u64 = 4 * ONE_SHOT_TURNS * 256 * VECTOR_BYTES;
 pub const LINK_BYTES: u64 = 256;
 /// The kernels' own counters. They start with the number of finished blocks in each queue.
-pub const LOCAL_BYTES: usize = 8 * (QUEUES + 1 + 4 * MAX_BLOCKS + CONNECTIONS * MAX_LANES);
+pub const LOCAL_BYTES: usize = 8 * (QUEUES + 2 + 2 * MAX_BLOCKS + CONNECTIONS * MAX_LANES);
 
 /// Types that share their arithmetic.
 #[derive(Clone, Copy, Default)]
@@ -72,7 +76,7 @@ pub struct Arithmetic {
     pub family: Family,
     /// 1 for signed integers and for e4m3.
     pub variant: u16,
-    /// 1 where the tuned sum may serve.
+    /// 1 where the tuned sum may serve: `f32`, `f16` and `bf16`.
     pub tuned: u16,
     pub op: Operator,
     /// 0 unless the call is an average.
@@ -148,16 +152,14 @@ pub struct Peer {
     pub side: Side,
     pub offered_input: u64,
     pub offered_output: u64,
+    /// The length of the chunk of input.
+    pub offered_bytes: u64,
 }
 
 /// One rank's moves in a tuned kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Route {
-    /// A bit for each input chunk that is staged before the meeting.
-    pub staged: u32,
-    /// The staged chunk that this rank reads from its peers.
-    pub slot: u32,
     /// A bit for each rank that is read, and for each that is written.
     pub sources: u32,
     pub destinations: u32,
@@ -183,6 +185,8 @@ pub struct Program {
 #[derive(Default)]
 #[repr(C)]
 pub struct Collective {
+    /// The addresses of the counters and of the poison word. They are also a second argument.
+    pub start: [u64; 2],
     pub call: Fingerprint,
     /// The columns of each block in a one-shot call, or else 0.
     pub one_shot_tile: u32,
@@ -192,6 +196,7 @@ pub struct Collective {
     pub varied: u32,
     /// Offsets in an arena, and the length of each block's part of the work area.
     pub inboxes: u32,
+    pub lines: u64,
     pub work: u64,
     pub stripe: u64,
     pub fold_bytes: u64,

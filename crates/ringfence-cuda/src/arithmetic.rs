@@ -24,7 +24,11 @@ impl Arithmetic {
         Self {
             family,
             variant: variant.into(),
-            tuned: (tuned && op == Operator::Sum).into(),
+            tuned: (tuned
+                && op == Operator::Sum
+                && dtype.is_float()
+                && matches!(dtype.size(), 2 | 4))
+            .into(),
             op,
             divisor: if request.op == ReduceOp::Average { ranks as u32 } else { 0 },
             factor,

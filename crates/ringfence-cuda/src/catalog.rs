@@ -5,8 +5,9 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use ringfence_plan::builtin::{Algorithm, Shape};
-use ringfence_plan::{Collective, Placement, Verified};
-use ringfence_proto::{Call, CallKind, Result, builtin};
+use ringfence_plan::{Action, Address, Buffer, Collective, Defect, Placement, Verified, verify};
+use ringfence_proto::{Call, CallKind, Error, ErrorKind, Result, builtin};
+use smallvec::smallvec;
 
 use crate::route::Tuned;
 
@@ -29,7 +30,11 @@ impl Choices {
     #[cold]
     fn new(collective: Collective, root: u32, rank: usize, ranks: usize) -> Result<Self> {
         let plan = |algorithm, placement| {
-            builtin(Shape { collective, algorithm, placement, ranks: ranks as u32, root })
+            let shape = Shape { collective, algorithm, placement, ranks: ranks as u32, root };
+            match (collective, algorithm) {
+                (Collective::AllGather, Algorithm::Direct) => pushing_all_gather(shape),
+                _ => builtin(shape),
+            }
         };
         let tuned = |algorithm| {
             let verified = plan(algorithm, Placement::OutOfPlace).ok()?;
@@ -47,6 +52,23 @@ impl Choices {
             direct_in_place: plan(Algorithm::Direct, Placement::InPlace).is_ok(),
         })
     }
+}
+
+/// The host's direct all-gather reads each input once for each rank, since processors do not write
+/// each other's memory. GPUs do, so this one reads it once and writes it to all.
+fn pushing_all_gather(shape: Shape) -> Result<Arc<Verified>> {
+    // The direct all-reduce has the meetings, and a move to each rank's output.
+    let mut plan = builtin(Shape { collective: Collective::AllReduce, ..shape })?.plan().clone();
+    plan.collective = Collective::AllGather;
+    for (rank, part) in (0..).zip(&mut plan.ranks) {
+        for step in part.lanes.iter_mut().flatten() {
+            if let Action::Move(push) = &mut step.action {
+                push.sources = smallvec![Address { rank, buffer: Buffer::Input, chunk: 0 }];
+            }
+        }
+    }
+    let refuse = |defect: Defect| Error::new(ErrorKind::Configuration, [], defect.to_string());
+    verify(plan).map(Arc::new).map_err(refuse)
 }
 
 pub(crate) struct Catalog {
@@ -76,5 +98,23 @@ impl Catalog {
                 entry.insert(Choices::new(collective, call.root, self.rank, self.ranks)?)
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_collective_has_both_tuned_kernels() {
+        for collective in CallKind::ALL.iter().filter_map(|kind| kind.collective()) {
+            for ranks in [1, 2, 3, 32] {
+                let choices = Choices::new(collective, ranks as u32 / 2, 0, ranks).unwrap();
+                let swaps = collective == Collective::AllToAll && ranks > 1;
+                let found =
+                    (choices.one_shot.is_some(), choices.direct.is_some(), choices.direct_in_place);
+                assert_eq!(found, (true, true, !swaps), "{collective:?} on {ranks}");
+            }
+        }
     }
 }

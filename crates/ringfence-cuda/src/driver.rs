@@ -27,15 +27,12 @@ pub(crate) struct MemoryOp {
     operation: u64,
     address: u64,
     value: u64,
-    flags: u64,
-    reserved: [u64; 2],
+    unused: [u64; 3],
 }
 
 impl MemoryOp {
-    const UNFENCED: u64 = 1;
-
     pub fn wait_at_least(address: u64, value: u64) -> Self {
-        Self { operation: 4, address, value, flags: 0, reserved: [0; 2] }
+        Self { operation: 4, address, value, unused: [0; 3] }
     }
 
     pub fn store_32(address: u64, value: u32) -> Self {
@@ -44,11 +41,6 @@ impl MemoryOp {
 
     pub fn store_64(address: u64, value: u64) -> Self {
         Self { operation: 5, ..Self::wait_at_least(address, value) }
-    }
-
-    /// Drops the fence that comes before a store.
-    pub fn unfenced(self) -> Self {
-        Self { flags: Self::UNFENCED, ..self }
     }
 }
 

@@ -14,11 +14,11 @@ pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0
 /// The PTX's target: the first GPUs with acquire and release accesses.
 const OLDEST_ARCHITECTURE: u32 = 70;
 
-/// A kernel whose one argument is an `A`.
+/// A kernel whose argument is an `A`. If it takes a second, that is the start of the first.
 pub(crate) struct Kernel<A> {
     driver: &'static Driver,
     function: Handle,
-    threads: u32,
+    pub threads: u32,
     argument: PhantomData<fn(A)>,
 }
 
@@ -75,7 +75,7 @@ impl<A> Kernel<A> {
     /// names stays valid until the kernel ends.
     #[inline]
     pub unsafe fn launch(&self, [x, y]: [u32; 2], argument: &A, stream: Handle) -> Outcome {
-        let mut arguments = [std::ptr::from_ref(argument).cast()];
+        let mut arguments = [std::ptr::from_ref(argument).cast(); 2];
         let (function, threads, arguments) = (self.function, self.threads, arguments.as_mut_ptr());
         // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
         unsafe {

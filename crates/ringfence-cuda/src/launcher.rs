@@ -49,7 +49,6 @@ pub(crate) struct Launcher {
     gated_calls: u64,
     /// The totals when the GPU was last seen to have finished everything.
     settled: [u64; QUEUES],
-    tune: [u64; 3],
     pub site: Site,
 }
 
@@ -59,7 +58,6 @@ impl Launcher {
             Path::Gated => Scope { rank: None, work_bytes: site.layout.solo_stripe() },
             _ => Scope { rank: Some(site.team.rank), work_bytes: site.layout.half_stripe() },
         };
-        use crate::settings::tune;
         Ok(Self {
             sharing: Sharing::new(&site.board, &site.device),
             order: Order::new(&site.device, site.team.watch.local),
@@ -67,7 +65,6 @@ impl Launcher {
             programs: Programs::new(&site.device, scope)?,
             gated_calls: 0,
             settled: [0; QUEUES],
-            tune: [tune("ONE_SHOT", 256 << 10), tune("GRAIN", 4096), tune("SOLO", 2)],
             site,
         })
     }

@@ -1,10 +1,11 @@
 //! How an arena, the memory of one rank that every kernel reaches, is divided.
 //!
-//! In order: the poison word and the probe bytes, an inbox for each block and peer, a link for
-//! each lane and peer, the lanes' FIFOs, and the work area.
+//! In order: the poison word and the probe bytes, an inbox for each block and peer, the lines of
+//! each block's one-shots, a link for each lane and peer, the lanes' FIFOs, and the work area.
 
-use crate::abi::{FIFO_SLOTS, INBOX_BYTES, LINK_BYTES, MAX_BLOCKS, MAX_LANES, ROW_BYTES};
-use crate::settings::tune;
+use crate::abi::{
+    FIFO_SLOTS, INBOX_BYTES, LINES_BYTES, LINK_BYTES, MAX_BLOCKS, MAX_LANES, ROW_BYTES,
+};
 
 pub(crate) const DEVICE_ARENA_BYTES: usize = 54 << 20;
 /// Where each rank writes one byte of each arena, to see that it arrives.
@@ -21,6 +22,7 @@ pub(crate) struct Layout {
     pub blocks: u32,
     pub lanes: u32,
     pub inboxes: u64,
+    pub lines: u64,
     pub links: u64,
     /// All before this offset starts at zero.
     pub fifos: u64,
@@ -40,14 +42,14 @@ impl Layout {
     ) -> Self {
         let (ranks, bytes) = (ranks as u64, bytes as u64);
         let most = |limit: usize| if one_gpu { limit as u32 } else { BLOCKS_ACROSS_GPUS };
-        let blocks = (multiprocessors * tune("BLOCKS", 100) as u32 / 100 / sharers)
-            .clamp(1, most(MAX_BLOCKS));
+        let blocks = (multiprocessors / sharers).clamp(1, most(MAX_BLOCKS));
         // Four of the smaller blocks fit on a multiprocessor, and a rank has two connections a peer.
         let lanes = (4 * multiprocessors / (2 * ranks as u32 * sharers)).clamp(1, most(MAX_LANES));
         let all_lanes = ranks * u64::from(lanes);
 
         let inboxes = INBOX_BYTES;
-        let links = inboxes + u64::from(blocks) * ranks * INBOX_BYTES;
+        let lines = inboxes + u64::from(blocks) * ranks * INBOX_BYTES;
+        let links = lines + u64::from(blocks) * LINES_BYTES;
         let fifos = (links + all_lanes * LINK_BYTES).next_multiple_of(ROW_BYTES);
         let slot_bytes = whole_rows(bytes * 3 / 10 / (all_lanes * FIFO_SLOTS));
         let work = fifos + all_lanes * FIFO_SLOTS * slot_bytes;
@@ -56,6 +58,7 @@ impl Layout {
             blocks,
             lanes,
             inboxes,
+            lines,
             links,
             fifos,
             slot_bytes,
@@ -96,14 +99,13 @@ mod tests {
     fn every_part_fits_and_none_is_empty() {
         for ranks in 1..=MAX_RANKS {
             for (sharers, one_gpu) in [(1, false), (ranks as u32, true), (ranks as u32, false)] {
-                for (multiprocessors, bytes) in
-                    [(16, QUARTER_BYTES), (132, QUARTER_BYTES), (188, DEVICE_ARENA_BYTES)]
-                {
+                let bytes = if one_gpu { DEVICE_ARENA_BYTES } else { QUARTER_BYTES };
+                for multiprocessors in [16, 132, 188] {
                     let layout = Layout::new(ranks, sharers, multiprocessors, one_gpu, bytes);
                     let stripes = 2 * u64::from(layout.blocks) * layout.half_stripe();
                     assert!(layout.work + stripes <= bytes as u64 && layout.work % ROW_BYTES == 0);
                     assert!(layout.slot_bytes > 0 && layout.solo_stripe() > 0, "{layout:?}");
-                    assert!(layout.half_stripe() >= ranks as u64 * ROW_BYTES, "{layout:?}");
+                    assert!(layout.half_stripe() >= LINES_BYTES / 4, "{layout:?}");
                 }
             }
         }

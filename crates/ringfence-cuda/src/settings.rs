@@ -53,10 +53,6 @@ impl Settings {
     }
 }
 
-pub(crate) fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(format!("RF_TUNE_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -108,6 +108,17 @@ static bool __syncthreads_and(bool yes) { return vote(running->whole, running->f
 static void __syncthreads() { __syncthreads_and(true); }
 static bool __all_sync(u32, bool yes) { return vote(running->warps[threadIdx.x / 32], 32, yes); }
 static void __syncwarp() { __all_sync(~0u, true); }
+static u32 __shfl_sync(u32, u32 value, u32 lane) {
+  static thread_local u32 values[THREADS];
+  __syncwarp(), values[threadIdx.x] = value, __syncwarp();
+  return values[threadIdx.x / 32 * 32 + lane];
+}
+static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+static u32 atomicInc(u32 *address, u32 last) {
+  u32 old = __atomic_load_n(address, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(address, &old, old < last ? old + 1 : 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  return old;
+}
 static int __popc(u32 bits) { return __builtin_popcount(bits); }
 static int __ffs(u32 bits) { return __builtin_ffs(bits); }
 static int __clz(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -135,6 +146,8 @@ static u64 load_acquire(const u64 *address, bool) { return __atomic_load_n(addre
 static u64 load_relaxed(const u64 *address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }
 static void store_release(u64 *address, u64 value, bool) { __atomic_store_n(address, value, __ATOMIC_RELEASE); }
 static void store_relaxed(u64 *address, u64 value) { __atomic_store_n(address, value, __ATOMIC_RELAXED); }
+static Line load_line(const Line *line) { return {load_acquire(&line->low, true), load_acquire(&line->high, true)}; }
+static void store_line(Line *to, Line line) { store_release(&to->low, line.low, true), store_release(&to->high, line.high, true); }
 static void increment_release(u64 *address) { __atomic_fetch_add(address, 1, __ATOMIC_RELEASE); }
 static u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 static void nap() { running->napped = true, yield(); }

@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -81,7 +82,7 @@ struct IpcHandle {
 };
 
 struct MemoryOp {
-  u64 operation, address, value, unused[3];
+  u64 operation, address, value, flags, unused[2];
 };
 
 struct Kernel {
@@ -92,6 +93,8 @@ struct Kernel {
 template <class Argument, void (*kernel)(Argument)> Task bind(const void *argument) {
   return [copy = *(const Argument *)argument] { kernel(copy); };
 }
+
+void run_collective(Collective argument) { collective(argument, argument.start); }
 
 // Never destroyed, since streams may outlive `main`.
 std::mutex &mutex = *new std::mutex;
@@ -229,9 +232,10 @@ int cuStreamQuery(u64 handle) {
   return stream->tasks.empty() ? OK : NOT_READY;
 }
 int cuStreamBatchMemOp_v2(u64 stream, u32 count, const MemoryOp *first, u32) {
-  if (count == 0 || count >= 256) return INVALID_VALUE;
+  auto has_flags = [](const MemoryOp &operation) { return operation.flags != 0; };
+  if (count == 0 || count >= 256 || std::any_of(first, first + count, has_flags)) return INVALID_VALUE;
   return stream_of(stream)->push([operations = std::vector<MemoryOp>(first, first + count)] {
-    for (auto [operation, address, value, _] : operations) {
+    for (auto [operation, address, value, flags, _] : operations) {
       if (operation == 2) __atomic_store_n((u32 *)address, value, __ATOMIC_RELEASE);
       if (operation == 5) store_release((u64 *)address, value, true);
       while (operation == 4 && load_acquire((u64 *)address, true) < value) usleep(50);
@@ -275,7 +279,7 @@ int cuGraphDestroy(Recording *graph) { return delete graph, OK; }
 int cuModuleLoadData(u64 *module, const char *) { return *module = 1, OK; }
 int cuModuleGetFunction(const Kernel **function, u64, const char *name) {
   static const auto &kernels = *new std::map<std::string, Kernel>{
-      {"collective", {THREADS, bind<Collective, collective>}},
+      {"collective", {THREADS, bind<Collective, run_collective>}},
       {"solo", {THREADS, bind<Solo, solo>}},
       {"exchange", {EXCHANGE_THREADS, bind<Exchange, exchange>}}};
   return kernels.count(name) ? (*function = &kernels.at(name), OK) : NOT_FOUND;

@@ -112,9 +112,9 @@ impl Launcher {
                     })?
                 }
             }
-            passage.pending.extend(
-                (!job.lane.is_captured()).then(|| self.order.count_one(COLLECTIVES).unfenced()),
-            );
+            passage
+                .pending
+                .extend((!job.lane.is_captured()).then(|| self.order.count_one(COLLECTIVES)));
             passage.flush()?;
         }
         Ok(1)
@@ -262,10 +262,8 @@ impl Passage<'_> {
             unsafe {
                 self.stage(own, INPUT, round)?;
                 self.arrive();
-                self.pending.extend([
-                    MemoryOp::wait_at_least(done, 1),
-                    MemoryOp::store_32(done, 0).unfenced(),
-                ]);
+                self.pending
+                    .extend([MemoryOp::wait_at_least(done, 1), MemoryOp::store_32(done, 0)]);
                 self.stage(own, OUTPUT, round)?;
             }
         }
@@ -311,13 +309,7 @@ impl Passage<'_> {
                 .iter()
                 .filter(|&&rank| rank != site.rank())
                 .map(|&rank| MemoryOp::store_32(site.address_of(&pinned.done[rank]), 1));
-            // The first store is fenced after the kernel, and the rest follow it in order.
-            self.pending.extend(
-                cleared
-                    .chain(opened)
-                    .enumerate()
-                    .map(|(index, store)| if index == 0 { store } else { store.unfenced() }),
-            );
+            self.pending.extend(cleared.chain(opened));
             // SAFETY: as above.
             unsafe { self.stage(own, OUTPUT, round)? };
         }
@@ -332,9 +324,7 @@ impl Passage<'_> {
     fn arrive(&mut self) {
         let (site, pinned) = (self.site, self.site.board.pinned());
         if self.job.lane.is_captured() {
-            self.pending.push(
-                MemoryOp::store_32(site.address_of(&pinned.noticed[site.rank()]), 0).unfenced(),
-            );
+            self.pending.push(MemoryOp::store_32(site.address_of(&pinned.noticed[site.rank()]), 0));
         }
         self.pending
             .push(MemoryOp::store_32(site.address_of(&pinned.ready[site.rank()]), self.ticket));

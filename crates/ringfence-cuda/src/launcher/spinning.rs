@@ -10,7 +10,7 @@ use ringfence_plan::Placement;
 use ringfence_proto::{Call, CallKind, Result};
 
 use super::{Job, Launcher};
-use crate::abi::{self, ROW_BYTES};
+use crate::abi::{self, ONE_SHOT_TURNS, ROW_BYTES, VECTOR_BYTES};
 use crate::buffers::{Buffers, Checked, Piece};
 use crate::patience::nap;
 use crate::pointer::Allocation;
@@ -32,9 +32,11 @@ impl Launcher {
         let (site, Job { prepared, buffers, .. }) = (&self.site, job);
         let (call, layout, bytes) = (&prepared.call, &site.layout, job.block_bytes());
         let mut launch = abi::Collective {
+            start: [site.team.watch.local, site.team.arenas[site.rank()]],
             call: fingerprint(prepared),
             varied: (call.kind == CallKind::AllToAllV).into(),
             inboxes: layout.inboxes as u32,
+            lines: layout.lines,
             work: layout.work,
             stripe: 2 * layout.half_stripe(),
             arithmetic: job.arithmetic,
@@ -43,19 +45,20 @@ impl Launcher {
         };
         (0..buffers.blocks).for_each(|block| launch.peers[block].side = buffers.side(block));
 
-        let (mut blocks, choices) =
-            (grid(site, call, bytes, self.tune[1]), self.catalog.choices(call)?);
-        let one_shot = one_shot_tile(site, call, self.tune).zip(choices.one_shot.as_ref());
+        let (mut blocks, choices) = (grid(site, call, bytes), self.catalog.choices(call)?);
+        let one_shot = one_shot(site, call).zip(choices.one_shot.as_ref());
         if let Some(schedule) = &prepared.schedule {
             launch.program =
                 self.programs.get(Source::Schedule(schedule), call, bytes, job.lane)?;
             blocks = blocks
                 .min(bytes.div_ceil(u64::from(launch.program.chunks_per_block) * ROW_BYTES).max(1)
                     as u32);
-        } else if let Some((tile, tuned)) = one_shot {
-            launch.one_shot_tile = tile;
+        } else if let Some((tiling, tuned)) = one_shot {
+            (blocks, launch.one_shot_tile) = tiling;
             follow(&mut launch, tuned, job);
-            offer(&mut launch, tuned, buffers, site.rank(), |_, piece| Some(piece.address));
+            for peer in 0..site.ranks() {
+                offer(&mut launch, tuned, buffers, peer, |_, piece| Some(piece.address));
+            }
         } else {
             launch.program =
                 self.programs.get(Source::Builtin(&choices.staged), call, bytes, job.lane)?;
@@ -82,7 +85,7 @@ impl Launcher {
         Ok(match &prepared.schedule {
             Some(schedule) => schedule.plan().name.clone(),
             None if call.kind.is_point_to_point() => "stream".to_owned(),
-            None if site.path != Path::Gated && one_shot_tile(site, call, self.tune).is_some() => {
+            None if site.path != Path::Gated && one_shot(site, call).is_some() => {
                 "one-shot".to_owned()
             }
             None if direct => "direct".to_owned(),
@@ -106,36 +109,36 @@ fn may_be_direct(site: &Site, call: &Call) -> bool {
 
 /// The number of blocks, which depends only on what ranks agree on.
 #[inline]
-fn grid(site: &Site, call: &Call, bytes: u64, grain: u64) -> u32 {
+fn grid(site: &Site, call: &Call, bytes: u64) -> u32 {
+    const BLOCK_BYTES: u64 = 8 * ROW_BYTES;
     let copies = match call.kind {
         CallKind::AllToAllV => return site.layout.blocks,
-        CallKind::AllGather | CallKind::AllToAll | CallKind::Gather => site.ranks() as u64,
+        CallKind::AllToAll => site.ranks() as u64,
         _ => 1,
     };
-    (bytes * copies).div_ceil(grain).clamp(1, site.layout.blocks.into()) as u32
+    (bytes * copies).div_ceil(BLOCK_BYTES).clamp(1, site.layout.blocks.into()) as u32
 }
 
-/// Each block's share of the columns, if the call is short enough for a one-shot.
+/// The number of blocks and the columns of each, if the call is short enough for a one-shot.
 #[inline]
-fn one_shot_tile(site: &Site, call: &Call, tune: [u64; 3]) -> Option<u32> {
-    let (bytes, ranks) = (call.count * call.dtype.size() as u64, site.ranks() as u64);
-    if !site.is_tuned()
-        || call.premultiplied
-        || call.kind == CallKind::AllToAllV
-        || bytes > tune[0] / ranks
-    {
+fn one_shot(site: &Site, call: &Call) -> Option<(u32, u32)> {
+    if !site.is_tuned() || call.premultiplied || call.kind == CallKind::AllToAllV {
         return None;
     }
-    let tile =
-        bytes.div_ceil(grid(site, call, bytes, tune[1]).into()).max(1).next_multiple_of(ROW_BYTES);
-    (tile * ranks <= site.layout.half_stripe()).then_some(tile as u32)
+    let threads_a_peer = site.kernels.collective.threads / site.team.ranks.next_power_of_two();
+    let (bytes, turn) =
+        (call.count * call.dtype.size() as u64, u64::from(threads_a_peer) * VECTOR_BYTES);
+    let turns = bytes.div_ceil(turn * u64::from(site.layout.blocks)).max(1);
+    (turns <= ONE_SHOT_TURNS)
+        .then(|| (bytes.div_ceil(turns * turn).max(1) as u32, (turns * turn) as u32))
 }
 
 #[inline]
 fn follow(launch: &mut abi::Collective, tuned: &Tuned, job: &Job<'_>) {
     launch.route = tuned.route;
     launch.fold_bytes = match job.prepared.call.kind {
-        // Its blocks may differ in length.
+        // Their blocks may differ in length.
+        CallKind::AllGather => job.buffers.input.block(0).bytes,
         CallKind::ReduceScatter => job.buffers.output.block(0).bytes,
         kind if kind.has_blocks() => job.block_bytes(),
         _ => Piece { address: 0, bytes: job.block_bytes() }.share(tuned.class, tuned.chunks).bytes,
@@ -151,19 +154,19 @@ fn offer(
     peer: usize,
     mut locate: impl FnMut(Option<&Allocation>, Piece) -> Option<u64>,
 ) -> bool {
-    let mut address = |buffer: &Checked, chunk: Option<u32>| {
-        let Some(chunk) = chunk else { return Some(0) };
-        let (block, piece) = match buffers.blocks {
-            1 => (0, buffer.block(0).share(chunk, tuned.chunks)),
-            _ => (chunk as usize, buffer.block(chunk as usize)),
+    let mut find = |buffer: &Checked, chunk: Option<u32>| {
+        let (block, piece) = match (chunk, buffers.blocks) {
+            (None, _) => (0, Piece::default()),
+            (Some(chunk), 1) => (0, buffer.block(0).share(chunk, tuned.chunks)),
+            (Some(chunk), _) => (chunk as usize, buffer.block(chunk as usize)),
         };
-        if piece.bytes == 0 { Some(0) } else { locate(buffer.home(block), piece) }
+        (if piece.bytes == 0 { Some(0) } else { locate(buffer.home(block), piece) }, piece.bytes)
     };
-    let touched = tuned.touched[peer];
-    let (input, output) =
-        (address(&buffers.input, touched.input), address(&buffers.output, touched.output));
-    let entry = &mut launch.peers[peer];
-    (entry.offered_input, entry.offered_output) = (input.unwrap_or(0), output.unwrap_or(0));
+    let (touched, entry) = (tuned.touched[peer], &mut launch.peers[peer]);
+    let (input, bytes) = find(&buffers.input, touched.input);
+    let (output, _) = find(&buffers.output, touched.output);
+    (entry.offered_input, entry.offered_bytes) = (input.unwrap_or(0), bytes);
+    entry.offered_output = output.unwrap_or(0);
     input.is_some() && output.is_some()
 }
 

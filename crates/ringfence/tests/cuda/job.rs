@@ -3,7 +3,6 @@
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -22,25 +21,6 @@ pub fn on_real_gpu() -> bool {
 pub fn project() -> PathBuf {
     env::var_os("TEST_PROJECT")
         .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), PathBuf::from)
-}
-
-/// The folder of the stand-in driver, which is built on first use.
-fn stand_in() -> &'static Path {
-    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    FOLDER.get_or_init(|| {
-        let (folder, sources) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in"), project().join("crates/ringfence-cuda"));
-        std::fs::create_dir_all(&folder).unwrap();
-        let turn = std::fs::File::create(folder.join("lock")).unwrap();
-        turn.lock().unwrap();
-        let (library, changed) = (folder.join("libcuda.so.1"), |path: &Path| path.metadata().and_then(|file| file.modified()).ok());
-        let files = ["kernels", "stand-in"].into_iter().flat_map(|name| sources.join(name).read_dir().unwrap());
-        if files.map(|file| changed(&file.unwrap().path())).max().unwrap() > changed(&library) {
-            let flags = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -Wl,-soname,libcuda.so.1 -o";
-            let built = Command::new("c++").args(flags.split(' ')).arg(&library).arg(sources.join("stand-in/driver.cpp")).status();
-            assert!(built.expect("the stand-in driver needs a C++ compiler").success());
-        }
-        folder
-    })
 }
 
 pub struct Job {
@@ -110,7 +90,7 @@ impl Job {
                 self.variables.iter().filter(|(only, ..)| only.is_none_or(|only| only == rank));
             command.envs(variables.map(|&(_, name, value)| (name, value)));
             if !on_real_gpu() {
-                command.env("LD_LIBRARY_PATH", stand_in());
+                command.env("LD_LIBRARY_PATH", crate::stand_in::folder());
             }
             (
                 command

@@ -9,6 +9,8 @@ mod faults;
 mod job;
 mod memory;
 mod placement;
+#[path = "../../../ringfence-cuda/stand-in/mod.rs"]
+mod stand_in;
 mod suites;
 
 /// Runs each suite on each path.

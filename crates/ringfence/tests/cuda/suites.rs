@@ -24,14 +24,14 @@ fn sample<T>(cases: Vec<T>, step: usize) -> impl Iterator<Item = T> {
 }
 
 pub fn collectives(me: &Rank) {
-    let bench = Bench::new(me, 4 << 20);
+    let bench = Bench::new(me, 8 << 20);
     let mut sizes = vec![me.world.size(), 2, 1];
     sizes.dedup();
     for ranks in sizes {
         let Some(group) = me.first(ranks, Options::new()) else { continue };
         let mut cases = Vec::new();
         for (kind, form) in kinds().flat_map(|kind| FORMS.map(|form| (kind, form))) {
-            for count in [0, 1, 1024, 4099, 36_864, 40_001] {
+            for count in [0, 1, 100, 1023, 4099, 20_000, 140_001, 147_456] {
                 let index = cases.len();
                 let pinned_rank = (index % 11 == 0).then_some(index % ranks);
                 cases.push(Case {
@@ -42,7 +42,7 @@ pub fn collectives(me: &Rank) {
                 });
             }
         }
-        sample(cases, 7).for_each(|case| bench.check(&group, case));
+        sample(cases, 13).for_each(|case| bench.check(&group, case));
     }
 }
 
@@ -85,12 +85,12 @@ pub fn arithmetic(me: &Rank) {
                     scale,
                     ..Case::new(kind, bytes / dtype.size(), form)
                 };
-                cases.push(case(CallKind::AllReduce, 8192, Form::InPlace));
+                cases.push(case(CallKind::AllReduce, 2048, Form::InPlace));
                 cases.push(Case {
                     misaligned: true,
                     ..case(CallKind::ReduceScatter, 1001, Form::OutOfPlace)
                 });
-                cases.push(case(CallKind::Reduce, 200_000, Form::Mixed));
+                cases.push(case(CallKind::Reduce, 600_000, Form::Mixed));
             }
         }
         sample(cases, if ranks == 2 { 3 } else { 10 }).for_each(|case| bench.check(&group, case));
