@@ -4,7 +4,7 @@
 //! Under another launcher every process is a rank already.
 
 mod args;
-mod cores;
+pub mod cores;
 mod lane;
 mod layout;
 mod memory;
@@ -25,7 +25,7 @@ use std::{env, fs, thread};
 use ringfence::{Communicator, Error, ErrorKind, Options, UniqueId};
 use ringfence_plan::Schedule;
 
-pub use self::args::Args;
+pub use self::args::{Args, parse_size};
 use self::args::{Binding, Device};
 use self::plot::Plot;
 use self::session::{Halt, Session};

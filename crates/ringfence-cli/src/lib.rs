@@ -8,6 +8,7 @@ mod launch;
 mod outcome;
 mod run;
 mod show;
+mod tune;
 
 use std::ffi::OsString;
 
@@ -33,6 +34,8 @@ enum Command {
     Show(show::Args),
     /// Start local copies of a program with torchrun's variables.
     Run(run::Args),
+    /// Measure this machine and write a selection file.
+    Tune(tune::Args),
     /// Check this machine before a job.
     Doctor(doctor::Args),
     /// Find the cause of a failed job in its logs.
@@ -53,6 +56,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Check(args) => check::main(args),
         Command::Show(args) => show::main(args),
         Command::Run(args) => run::main(args),
+        Command::Tune(args) => tune::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Explain(args) => explain::main(args),
     }) as u8

@@ -35,7 +35,7 @@ pub struct Slot {
 pub struct Desk {
     pub slots: [Slot; 2],
     pub closed: AtomicBool,
-    /// The first rank that this one is waiting for, which is news until `pulse_ms`.
+    /// A rank that this one is waiting for, which is news until `pulse_ms`.
     pub awaits: AtomicU32,
     pub pulse_ms: AtomicU64,
     pub report: UnsafeCell<[u8; REPORT_BYTES]>,

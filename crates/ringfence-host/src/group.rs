@@ -173,7 +173,10 @@ impl Peers for Group {
     }
 
     fn pulse(&self, stall: &Stall, now: Duration) {
-        let (desk, Some(&first)) = (self.arena.desk(self.rank), stall.ranks.first()) else {
+        // A rank that is not itself waiting is the nearer to the cause.
+        let stuck = stall.ranks.iter().find(|&&rank| self.awaited_by(rank, now).is_none());
+        let (desk, Some(&first)) = (self.arena.desk(self.rank), stuck.or(stall.ranks.first()))
+        else {
             return;
         };
         desk.awaits.store(first as u32, Relaxed);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringfence_plan::{Placement, Verified};
-use ringfence_proto::{Call, Error, ErrorKind, Member, RankList, Request, Result};
+use ringfence_proto::{Call, Error, ErrorKind, Member, RankList, Request, Result, Tuning};
 
 /// What a poll achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,8 +152,20 @@ impl Absence {
 
 /// Runs collectives, one at a time.
 pub trait Collectives: Send {
+    /// Called before the first call, with the same rules on every rank.
+    fn tune(&mut self, _: &Tuning) {}
+
     /// Starts the next call. The last has ended in `Done`.
     fn begin(&mut self, request: &Request, prepared: &Prepared) -> Result<()>;
+
+    /// As `begin`, and may also do what needs no peer. The caller's own chores then overlap the
+    /// peers' answer.
+    ///
+    /// # Safety
+    /// As for `poll`.
+    unsafe fn open(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
+        self.begin(request, prepared)
+    }
 
     /// Does a bounded amount of work. It may look for a late peer `spins` times before it says `Blocked`.
     ///

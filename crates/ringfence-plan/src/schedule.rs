@@ -1,5 +1,6 @@
 //! A user's schedule, verified and ready to run.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -81,6 +82,10 @@ impl Schedule {
 
     /// Whether the size lies within `minBytes` and `maxBytes`, both inclusive.
     pub fn accepts_bytes(&self, longer_buffer_bytes: u64) -> bool {
-        (self.min_bytes..=self.max_bytes).contains(&longer_buffer_bytes)
+        self.byte_range().contains(&longer_buffer_bytes)
+    }
+
+    pub fn byte_range(&self) -> RangeInclusive<u64> {
+        self.min_bytes..=self.max_bytes
     }
 }

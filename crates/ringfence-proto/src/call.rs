@@ -121,6 +121,12 @@ pub struct Call {
 pub type Fingerprint = [u64; 3];
 
 impl Call {
+    /// The length of the longer buffer, were its blocks even.
+    pub fn longer_bytes(&self, ranks: usize) -> u64 {
+        let blocks = if self.kind.has_blocks() { ranks } else { 1 };
+        self.count.saturating_mul((blocks * self.dtype.size()) as u64)
+    }
+
     #[inline]
     pub fn fingerprint(&self) -> Fingerprint {
         let tags = [self.kind as u8, self.dtype as u8, self.op as u8, self.premultiplied.into()];

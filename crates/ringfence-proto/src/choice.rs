@@ -1,8 +1,8 @@
-//! Which built-in serves a call on one host.
+//! Which built-in serves a call on one host: by default, or as a tuning file says.
 
 use ringfence_plan::builtin::Algorithm;
 
-use crate::{Call, CallKind};
+use crate::{Call, CallKind, digest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choice {
@@ -11,37 +11,81 @@ pub struct Choice {
     pub slice_bytes: usize,
 }
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-static KNOBS: std::sync::LazyLock<[usize; 2]> =
-    std::sync::LazyLock::new(|| [knob("X_ONE", 0), knob("X_SLICE", 0)]);
-
 impl Choice {
     /// The default. It rests only on what ranks agree on, so all choose alike.
-    #[inline]
     pub fn for_call(call: &Call, ranks: usize, crowded: bool) -> Self {
         let bytes = (call.count as usize).saturating_mul(call.dtype.size());
+        // One shot saves a meeting, but has every rank read everything. On a crowded host a meeting
+        // costs a context switch for each rank.
+        let one_shot_reads = if crowded { 128 << 10 } else { 16 << 10 };
         let algorithm = match call.kind {
             _ if ranks == 1 && !call.premultiplied => Algorithm::Direct,
-            // One shot saves a meeting, but has every rank read everything.
             CallKind::AllReduce | CallKind::Reduce
-                if ranks > 1
-                    && bytes.saturating_mul(ranks - 1)
-                        > if KNOBS[0] > 0 { KNOBS[0] } else { 16 << 10 } =>
+                if bytes.saturating_mul(ranks - 1) > one_shot_reads =>
             {
                 Algorithm::TwoShot
             }
             _ => Algorithm::OneShot,
         };
-        // Slices should stay in the cache, unless each meeting costs a context switch.
-        let slice_bytes = if KNOBS[1] > 0 {
-            KNOBS[1]
-        } else if crowded {
-            256 << 10
-        } else {
-            64 << 10
+        let slice_bytes = match call.kind {
+            _ if crowded => 256 << 10,
+            // Data flows one way, so the ranks work at once only if there are several slices.
+            CallKind::Broadcast | CallKind::Scatter | CallKind::Gather => {
+                (bytes / 4).clamp(32 << 10, 256 << 10)
+            }
+            // Slices must stay in the second-level cache.
+            _ => (256 << 10) / ranks.clamp(2, 4),
         };
         Self { algorithm, slice_bytes }
+    }
+}
+
+/// What a rule of a tuning file picks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pick {
+    BuiltIn(Choice),
+    /// The user's schedule of that name.
+    Schedule(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub kind: CallKind,
+    pub ranks: usize,
+    /// Of the longer buffer. `None` is no limit.
+    pub max_bytes: Option<u64>,
+    pub pick: Pick,
+}
+
+/// Rules, of which the first that matches a call applies.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tuning(pub Vec<Rule>);
+
+impl Tuning {
+    pub fn pick(&self, call: &Call, ranks: usize) -> Option<&Pick> {
+        let bytes = call.longer_bytes(ranks);
+        let matches = |rule: &&Rule| {
+            (rule.kind, rule.ranks) == (call.kind, ranks)
+                && rule.max_bytes.is_none_or(|most| bytes <= most)
+        };
+        self.0.iter().find(matches).map(|rule| &rule.pick)
+    }
+
+    pub fn choice(&self, call: &Call, ranks: usize, crowded: bool) -> Choice {
+        match self.pick(call, ranks) {
+            Some(Pick::BuiltIn(choice)) => *choice,
+            _ => Choice::for_call(call, ranks, crowded),
+        }
+    }
+
+    /// For ranks to compare.
+    pub fn summary(&self) -> String {
+        match self.0.len() {
+            0 => "none".to_owned(),
+            rules => format!(
+                "{rules} rules with the digest {:016x}",
+                digest(format!("{self:?}").bytes().map(u64::from))
+            ),
+        }
     }
 }

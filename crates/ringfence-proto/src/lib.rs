@@ -15,7 +15,7 @@ mod rounds;
 
 pub use call::{Call, CallKind, Fingerprint, compare_calls, digest};
 pub use catalog::builtin;
-pub use choice::Choice;
+pub use choice::{Choice, Pick, Rule, Tuning};
 pub use error::{Error, ErrorKind, Result};
 pub use lanes::{Cursor, Machine};
 pub use member::{Member, RankList};

@@ -62,11 +62,13 @@ impl Communicator {
         let flight = Flight::new(&application.member, size, token.name, options.writes_recordings);
         application.trouble = application.trouble.take().or(flight.as_ref().err().cloned());
         application.settings.push(("their schedules".to_owned(), schedules.summary()));
+        application.settings.push(("their tuning".to_owned(), schedules.tuning.summary()));
 
         let patience = Patience::new(timeout, &*options.interrupt);
-        let Joined { transport, network } =
+        let Joined { mut transport, network } =
             bootstrap::connect(token, origin, application, &patience, !schedules.is_empty())?;
         transport.group.set_timeout(timeout);
+        transport.collectives.tune(&schedules.tuning);
         let (transport, stager) = Stager::fit(transport, network.is_some());
         let engine = Arc::new(Engine::new(transport, flight?, options.interrupt.clone())?);
         Ok(Self {
@@ -85,10 +87,12 @@ impl Communicator {
         environment::review()?;
         let timeout =
             options.timeout.or(environment::timeout()?).unwrap_or(options.default_timeout);
-        let schedules = match &options.schedule {
+        let mut schedules = match &options.schedule {
             Some(named) => Schedules::named(named, size)?,
             None => Schedules::from_environment(size)?,
         };
+        schedules.tuning =
+            options.tuning.clone().map_or_else(crate::tuning::from_environment, Ok)?;
         Ok((timeout, schedules))
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ringfence_host::{Prepared, Recorder};
-use ringfence_proto::recording::{self, Mode, Seat};
+use ringfence_proto::recording::{self, Entry, Mode, Seat};
 use ringfence_proto::{Member, Request};
 
 use crate::{Error, ErrorKind, Result};
@@ -41,7 +41,7 @@ impl Flight {
         self.collectives.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, request: &Request, prepared: &Prepared, mode: Mode) {
         // A plain store is cheaper than an add, and threads that race here have no order anyway.
         let number = self.collectives() + u64::from(!request.kind.is_point_to_point());
@@ -55,13 +55,17 @@ impl Flight {
             mode,
         );
         if recording::has_lengths(&prepared.call) {
-            self.recorder.record(
-                &[vec![entry], recording::length_entries(request, self.seat.size as usize)]
-                    .concat(),
-            );
+            self.record_with_lengths(entry, request);
         } else {
             self.recorder.record(&[entry]);
         }
+    }
+
+    #[inline(never)]
+    fn record_with_lengths(&self, call: Entry, request: &Request) {
+        self.recorder.record(
+            &[vec![call], recording::length_entries(request, self.seat.size as usize)].concat(),
+        );
     }
 
     pub fn save(&self, folder: &Path) -> Result<PathBuf> {

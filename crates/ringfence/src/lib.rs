@@ -37,6 +37,7 @@ mod progress;
 pub mod raw;
 mod schedules;
 mod staged;
+mod tuning;
 
 pub use bootstrap::UniqueId;
 pub use buffer::{Element, SharedBuffer};

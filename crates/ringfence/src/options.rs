@@ -3,6 +3,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringfence_proto::Tuning;
+
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
 #[derive(Clone, Debug)]
@@ -20,6 +22,7 @@ pub struct Options {
     pub(crate) interrupt: Interrupt,
     pub(crate) global_rank: Option<usize>,
     pub(crate) writes_recordings: bool,
+    pub(crate) tuning: Option<Tuning>,
 }
 
 impl Options {
@@ -33,6 +36,7 @@ impl Options {
             interrupt,
             global_rank: None,
             writes_recordings: true,
+            tuning: None,
         }
     }
 
@@ -66,6 +70,12 @@ impl Options {
     #[doc(hidden)]
     pub fn default_timeout(self, limit: Option<Duration>) -> Self {
         Self { default_timeout: limit, ..self }
+    }
+
+    /// These rules, in place of those in `RINGFENCE_TUNING`.
+    #[doc(hidden)]
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning: Some(tuning), ..self }
     }
 
     /// Keeps the flight recording in memory whatever happens, as a replay of one must.

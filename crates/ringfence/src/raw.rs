@@ -8,11 +8,14 @@ use ringfence_plan::Verified;
 use ringfence_proto::Call;
 pub use ringfence_proto::recording;
 use ringfence_proto::recording::Mode;
-pub use ringfence_proto::{Blocks, CallKind, Premultiply, Request, Span};
+pub use ringfence_proto::{
+    Blocks, CallKind, Choice, Pick, Premultiply, Request, Rule, Span, Tuning,
+};
 
 pub use crate::environment::log_warnings;
 pub use crate::progress::{Receipt, Work};
-pub use crate::schedules::schedule_files;
+pub use crate::schedules::{schedule_files, schedule_names};
+pub use crate::tuning::{tunable_algorithms, tuning_text};
 use crate::{Communicator, Error, ErrorKind, Result};
 
 #[doc(hidden)]
@@ -46,8 +49,18 @@ impl Communicator {
 
     /// The name of the built-in or the schedule that would serve this call on host memory.
     pub fn algorithm(&self, request: &Request) -> String {
-        self.plan_for(request)
+        self.plan_for(request, Mode::Blocking)
             .map_or_else(|why| why, |prepared| self.engine.algorithm(request, &prepared))
+    }
+
+    /// The name of the user's schedule that would serve this call on host memory, if one would.
+    pub fn schedule_for(&self, request: &Request) -> Option<String> {
+        Some(self.plan_for(request, Mode::Blocking).ok()?.schedule?.plan().name.clone())
+    }
+
+    /// Whether this host has fewer cores than ranks.
+    pub fn is_crowded(&self) -> bool {
+        self.group().is_crowded()
     }
 
     /// How many collectives this rank has called.
@@ -55,31 +68,31 @@ impl Communicator {
         self.engine.flight.collectives()
     }
 
-    /// As [`Communicator::prepared`], for a call on device memory.
+    /// Validates and records a call on device memory.
     pub(crate) fn prepare(
         &self,
         request: &Request,
     ) -> Result<(Call, Placement, Option<Arc<Verified>>)> {
-        self.prepared(request, Mode::Enqueued)
-            .map(|Prepared { call, placement, schedule }| (call, placement, schedule))
+        let prepared = self.prepared(request, Mode::Enqueued)?;
+        self.engine.flight.record(request, &prepared, Mode::Enqueued);
+        Ok((prepared.call, prepared.placement, prepared.schedule))
     }
 
-    /// Validates and records a call, and picks the user's schedule if one serves it.
+    /// Validates a call, and picks the user's schedule if one serves it.
     #[inline(always)]
     fn prepared(&self, request: &Request, mode: Mode) -> Result<Prepared> {
         self.engine.check_open()?;
-        let prepared = self
-            .plan_for(request)
-            .map_err(|why| self.reject(&format!("{}: {why}", request.kind)))?;
-        self.engine.flight.record(request, &prepared, mode);
-        Ok(prepared)
+        self.plan_for(request, mode).map_err(|why| self.reject(&format!("{}: {why}", request.kind)))
     }
 
     #[inline(always)]
-    fn plan_for(&self, request: &Request) -> Result<Prepared, String> {
+    fn plan_for(&self, request: &Request, mode: Mode) -> Result<Prepared, String> {
         let (mut call, placement) = request.validate(self.rank(), self.size())?;
-        let schedule =
-            if self.schedules.is_empty() { None } else { self.schedules.select(&call, placement) };
+        let schedule = match mode {
+            _ if self.schedules.is_empty() => None,
+            Mode::Enqueued => self.schedules.select(&call, placement),
+            _ => self.schedules.select_tuned(&call, placement),
+        };
         if let Some(schedule) = &schedule {
             call.schedule = schedule.digest() as u32 | 1;
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ringfence_plan::{Collective, LoadError, Placement, Schedule, Source, Verified};
-use ringfence_proto::{Call, digest};
+use ringfence_proto::{Call, CallKind, Pick, Tuning, digest};
 
 use crate::options::NamedSchedule;
 use crate::{Error, ErrorKind, Result};
@@ -33,6 +33,7 @@ pub(crate) struct Schedules {
     usable: Vec<Loaded>,
     ranks: usize,
     at_every_size: bool,
+    pub tuning: Tuning,
     /// Of every file, usable here or not, for ranks to compare.
     summary: String,
     /// Calls whose choice has been logged.
@@ -91,7 +92,7 @@ impl Schedules {
         let content = files.iter().flat_map(|Loaded { schedule, .. }| {
             let plans = PLACEMENTS
                 .map(|placement| schedule.plan(placement).map_or(0, |plan| plan.digest()));
-            let sizes = 0..=0;
+            let sizes = schedule.byte_range();
             plans.into_iter().chain([schedule.collective() as u64, *sizes.start(), *sizes.end()])
         });
         let summary = match files.len() {
@@ -117,12 +118,35 @@ impl Schedules {
 
     /// The first schedule that serves the call.
     pub fn select(&self, call: &Call, placement: Placement) -> Option<Arc<Verified>> {
+        self.select_among(None, call, placement)
+    }
+
+    /// As `select`, for a call on host memory, which is what tuning measures.
+    pub fn select_tuned(&self, call: &Call, placement: Placement) -> Option<Arc<Verified>> {
+        let tuned = self.tuning.pick(call, self.ranks).filter(|_| !self.at_every_size);
+        self.select_among(tuned, call, placement)
+    }
+
+    fn select_among(
+        &self,
+        tuned: Option<&Pick>,
+        call: &Call,
+        placement: Placement,
+    ) -> Option<Arc<Verified>> {
         let explain = tracing::enabled!(tracing::Level::INFO) && self.is_news(call, placement);
         let collective = call.kind.collective()?;
+
         for Loaded { path, schedule } in
             self.usable.iter().filter(|file| file.schedule.collective() == collective)
         {
-            match self.fit(schedule, call, placement) {
+            let outranked = tuned.is_some_and(
+                |pick| !matches!(pick, Pick::Schedule(name) if name == schedule.name()),
+            );
+            match if outranked {
+                Err("the tuning file prefers another")
+            } else {
+                self.fit(schedule, call, placement)
+            } {
                 Ok(plan) => {
                     if explain {
                         tracing::info!(
@@ -161,19 +185,23 @@ impl Schedules {
             Placement::InPlace => "it does not run in place",
             Placement::OutOfPlace => "it runs only in place",
         })?;
-        let blocks = if call.kind.has_blocks() { self.ranks } else { 1 };
         if !plan.serves_root(call.root) {
             Err("it is proved for another root")
         } else if call.uneven != 0 {
             Err("it needs blocks of equal length")
-        } else if !self.at_every_size
-            && !schedule.accepts_bytes(call.count * (blocks * call.dtype.size()) as u64)
-        {
+        } else if !self.at_every_size && !schedule.accepts_bytes(call.longer_bytes(self.ranks)) {
             Err("the size is outside its minBytes and maxBytes")
         } else {
             Ok(plan)
         }
     }
+}
+
+/// The names of the environment's schedules that such calls could use.
+pub fn schedule_names(kind: CallKind, ranks: usize) -> Result<Vec<String>> {
+    let mut usable = Schedules::from_environment(ranks)?.usable;
+    usable.retain(|file| Some(file.schedule.collective()) == kind.collective());
+    Ok(usable.iter().map(|file| file.schedule.name().to_owned()).collect())
 }
 
 /// Why no call on `ranks` ranks can use the schedule.

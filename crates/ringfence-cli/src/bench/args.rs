@@ -172,7 +172,7 @@ impl Args {
 }
 
 /// Takes `8`, `1.5M`, `4k`, `1GB` and `1GiB`.
-fn parse_size(text: &str) -> Result<usize, String> {
+pub fn parse_size(text: &str) -> Result<usize, String> {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
     let shift = match unit {

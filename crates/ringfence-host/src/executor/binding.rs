@@ -9,12 +9,15 @@ use std::ops::Range;
 use ringfence_plan::{Address, Buffer};
 use ringfence_proto::{Blocks, Factor, Request, Rounds};
 
+use super::copy::Route;
 use super::mover::{Mover, scale};
 use super::seat::Seat;
 use crate::arena::NOTE_BYTES;
 
 /// What a rank stages in one epoch, at most.
 const STAGED_BYTES: usize = 1 << 20;
+/// Outputs from this length on are written past the cache.
+const UNCACHED_BYTES: usize = 16 << 20;
 const LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +42,7 @@ struct BoundMove {
     bytes: usize,
     sources: Range<usize>,
     destinations: Range<usize>,
+    route: Route,
 }
 
 #[derive(Default)]
@@ -121,7 +125,14 @@ impl Binding {
                         self.operands.extend(addresses.iter().map(locate));
                         self.operands.len() - addresses.len()..self.operands.len()
                     });
+                let route = match transfer.destinations.as_slice() {
+                    [Address { buffer: Buffer::Shared, .. }] => Route::ToPeer,
+                    // A reduction has just read the lines that it then fills.
+                    _ if total >= UNCACHED_BYTES && !request.kind.reduces() => Route::PastCache,
+                    _ => Route::Plain,
+                };
                 self.moves.push(BoundMove {
+                    route,
                     bytes: length(transfer.class as usize),
                     sources,
                     destinations,
@@ -180,7 +191,7 @@ impl Binding {
             // SAFETY: each operand is in a chunk of the move's class, which holds `bytes` at this
             // offset. The plan is free of races and of partial overlaps, and a built-in touches only
             // buffers that `Request::validate` required.
-            unsafe { mover.transfer(sources, destinations, bytes, true) };
+            unsafe { mover.transfer(sources, destinations, bytes, true, step.route) };
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ringfence_proto::{DataType, Error, ErrorKind, Member, Request, Result};
 
-use super::mover::copy;
+use super::copy::copy;
 use super::seat::Seat;
 use crate::group::Group;
 use crate::mailbox::Mailbox;
@@ -72,8 +72,8 @@ impl Exchange {
             unsafe { self.post(seat.group(), request) };
             (self.at_meeting, progress) = (false, Progress::Moved);
         }
-        // A poll costs about as much as eight spins.
-        for _ in 0..=spins / 8 {
+        // A poll costs about as much as 64 spins.
+        for _ in 0..=spins / 64 {
             self.deliveries.clear();
             match self.mailbox.poll(&mut self.deliveries)? {
                 Progress::Blocked => std::hint::spin_loop(),

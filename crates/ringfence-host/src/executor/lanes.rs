@@ -10,7 +10,8 @@ use std::sync::Arc;
 use ringfence_plan::{Action, Address, Buffer, Event, Move, Placement, Plan, Verified};
 use ringfence_proto::{Blocks, Cursor, Error, ErrorKind, Machine, Request, Result};
 
-use super::mover::{Mover, Workspace, copy, factor_of, scale};
+use super::copy::{Route, copy};
+use super::mover::{Mover, Workspace, factor_of, scale};
 use super::seat::Seat;
 use crate::arena::{MAX_EVENTS, STAGE_BYTES};
 use crate::transport::{Prepared, Progress};
@@ -188,7 +189,7 @@ impl LanesRun {
             } else if spins == 0 {
                 return Ok(progress);
             } else {
-                spins = spins.saturating_sub(lanes.len() as u32);
+                spins = spins.saturating_sub(8 + lanes.len() as u32);
                 std::hint::spin_loop();
             }
         }
@@ -340,7 +341,13 @@ impl Machine for Driver<'_> {
             // SAFETY: the verifier proved the chunks in bounds and free of races and partial
             // overlaps, and the window is sized so that every buffer holds all of its chunks.
             unsafe {
-                self.mover.transfer(sources, destinations, run_chunks * chunk, self.whole_folds)
+                self.mover.transfer(
+                    sources,
+                    destinations,
+                    run_chunks * chunk,
+                    self.whole_folds,
+                    Route::Plain,
+                )
             };
         }
     }

@@ -4,6 +4,7 @@
 //! [`rounds`], any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
 
 mod binding;
+mod copy;
 mod exchange;
 mod lanes;
 pub mod mover;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use ringfence_plan::Placement;
 use ringfence_plan::builtin::Algorithm;
-use ringfence_proto::{CallKind, Error, Request, Result};
+use ringfence_proto::{CallKind, Error, Request, Result, Tuning};
 
 use self::exchange::Exchange;
 pub use self::exchange::{Disagreement, blame_counts};
@@ -103,7 +104,22 @@ impl Executor {
 }
 
 impl Collectives for Executor {
-    #[inline]
+    fn tune(&mut self, tuning: &Tuning) {
+        self.rounds.tuning = tuning.clone();
+    }
+
+    unsafe fn open(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
+        self.begin(request, prepared)?;
+        match self.running {
+            // SAFETY: the caller lends its buffers, and the call has only just begun.
+            Running::Rounds => unsafe {
+                self.rounds.run_round(&mut self.seat, &mut self.mover, request)
+            },
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
     fn begin(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
         self.seat.begin(&prepared.call);
         self.placement = prepared.placement;
@@ -150,7 +166,7 @@ impl Collectives for Executor {
             _ if rounds::offer(self.seat.group(), request, prepared).is_some() => {
                 Algorithm::Direct.name()
             }
-            _ => rounds::choice(self.seat.group(), prepared).algorithm.name(),
+            _ => self.rounds.choice(self.seat.group(), &prepared.call).algorithm.name(),
         }
         .to_owned()
     }

@@ -1,9 +1,11 @@
 //! Carries out a plan's moves on addresses.
 
-use std::ptr::{self, with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
 use ringfence_proto::{Call, DataType, Factor, Premultiply, ReduceOp, Request};
 use ringfence_reduce::{Isa, Reducer};
+
+pub use super::copy::{Route, copy};
 
 pub struct Mover {
     isa: Isa,
@@ -41,7 +43,7 @@ impl Mover {
     }
 
     /// Folds `sources` into each destination. An average is divided here if the fold is `whole`:
-    /// all of the reduction, not a part of it.
+    /// all of the reduction, not a part of it. A move with one source is a copy, which takes `route`.
     ///
     /// # Safety
     /// As for [`Reducer::fold`].
@@ -52,12 +54,13 @@ impl Mover {
         destinations: impl Iterator<Item = usize>,
         bytes: usize,
         whole: bool,
+        route: Route,
     ) {
         if sources.len() == 1 {
             let source = sources.next().unwrap_or_default();
             // SAFETY: the caller's promises are passed on unchanged.
             return destinations
-                .for_each(|destination| unsafe { copy(source, destination, bytes) });
+                .for_each(|destination| unsafe { route.copy(source, destination, bytes) });
         }
         self.sources.clear();
         self.sources.extend(sources.map(with_exposed_provenance));
@@ -89,26 +92,10 @@ impl Mover {
     }
 }
 
-/// # Safety
-/// Both ranges are valid, and they coincide or are disjoint.
-#[inline(always)]
-pub unsafe fn copy(from: usize, to: usize, bytes: usize) {
-    if from != to {
-        // SAFETY: ranges that do not coincide are disjoint.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                with_exposed_provenance::<u8>(from),
-                with_exposed_provenance_mut(to),
-                bytes,
-            )
-        };
-    }
-}
-
 /// Copies, multiplying by `factor`.
 ///
 /// # Safety
-/// As for [`copy`].
+/// Both ranges are valid, and they coincide or are disjoint.
 pub unsafe fn scale(dtype: DataType, from: usize, to: usize, bytes: usize, factor: Factor) {
     // SAFETY: the caller's promises are passed on unchanged.
     unsafe {

@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use ringfence_plan::builtin::{Algorithm, Shape};
 use ringfence_plan::{Collective, Placement};
-use ringfence_proto::{Blocks, Call, CallKind, Choice, Fingerprint, Request, Result};
+use ringfence_proto::{Blocks, Call, CallKind, Choice, Fingerprint, Request, Result, Tuning};
 
 use super::binding::Binding;
 use super::mover::{Mover, Workspace, factor_of};
@@ -60,6 +60,8 @@ pub fn offer(group: &Group, request: &Request, prepared: &Prepared) -> Option<Of
 
 #[derive(Default)]
 pub struct RoundsRun {
+    /// Set before the first call.
+    pub tuning: Tuning,
     programs: Programs,
     binding: Binding,
     /// The call that `binding` would serve again, wherever its buffers are.
@@ -90,7 +92,7 @@ impl RoundsRun {
         let repeatable = !is_listed(&request.input) && !is_listed(&request.output);
         let key = repeatable.then(|| (seat.fingerprint(), *placement));
         if key.is_none() || key != self.bound_for {
-            self.bind(seat, request, call, *placement, choice(seat.group(), prepared))?;
+            self.bind(seat, request, call, *placement, self.choice(seat.group(), call))?;
             self.bound_for = key;
         }
         if may_go_direct(prepared, seat.group().size()) {
@@ -152,42 +154,63 @@ impl RoundsRun {
                     self.settle_offers(seat, request)?;
                 }
             }
+            // SAFETY: the caller's promises are passed on unchanged.
+            unsafe { self.run_round(seat, mover, request) }?;
             progress = Progress::Moved;
-
-            if self.offer.as_ref().is_none_or(|(offer, ..)| offer.made == 0) {
-                // SAFETY: the caller lends its buffers, the factor among them. `begin` bound this
-                // request or its like, and the ranks have agreed on the plan or are yet to meet.
-                unsafe {
-                    let factor = factor_of(request)
-                        .map(|factor| (factor, self.premultiplied.reserve(self.binding.slice)));
-                    self.binding.run((self.round, self.done), seat, mover, request, factor);
-                }
-            }
-            self.round += 1;
-            if self.round == self.binding.rounds() {
+            if !self.at_meeting {
                 (self.done, self.round) = (self.done + self.binding.slice, 0);
                 if self.done >= self.binding.chunk {
                     return Ok(Progress::Done);
                 }
                 seat.next_epoch();
-                return Ok(Progress::Moved);
+                return Ok(progress);
             }
-
-            if let Some((offer, ..)) = &self.offer {
-                // SAFETY: a call large enough for offers keeps no data in its note, which is this
-                // rank's to write until it arrives.
-                unsafe {
-                    with_exposed_provenance_mut::<Offer>(seat.note(seat.group().rank()))
-                        .write(*offer)
-                };
-            } else if self.direct {
-                // A rank whose call failed has its buffers back, so what was just read may be anything.
-                fence(Ordering::SeqCst);
-                seat.group().failure().map_or(Ok(()), Err)?;
-            }
-            seat.arrive();
-            self.at_meeting = true;
         }
+    }
+
+    /// Runs the next round, and comes to the meeting after it if there is one.
+    ///
+    /// # Safety
+    /// As for [`crate::Collectives::poll`]. This rank is not waiting at a meeting.
+    #[inline(always)]
+    pub unsafe fn run_round(
+        &mut self,
+        seat: &mut Seat,
+        mover: &mut Mover,
+        request: &Request,
+    ) -> Result<()> {
+        if self.offer.as_ref().is_none_or(|(offer, ..)| offer.made == 0) {
+            // SAFETY: the caller lends its buffers, the factor among them. `begin` bound this
+            // request or its like, and the ranks have agreed on the plan or are yet to meet.
+            unsafe {
+                let factor = factor_of(request)
+                    .map(|factor| (factor, self.premultiplied.reserve(self.binding.slice)));
+                self.binding.run((self.round, self.done), seat, mover, request, factor);
+            }
+        }
+        self.round += 1;
+        if self.round == self.binding.rounds() {
+            return Ok(());
+        }
+        if let Some((offer, ..)) = &self.offer {
+            // SAFETY: a call large enough for offers keeps no data in its note, which is this
+            // rank's to write until it arrives.
+            unsafe {
+                with_exposed_provenance_mut::<Offer>(seat.note(seat.group().rank())).write(*offer)
+            };
+        } else if self.direct {
+            // A rank whose call failed has its buffers back, so what was just read may be anything.
+            fence(Ordering::SeqCst);
+            seat.group().failure().map_or(Ok(()), Err)?;
+        }
+        seat.arrive();
+        self.at_meeting = true;
+        Ok(())
+    }
+
+    /// The staged plan that serves a call.
+    pub fn choice(&self, group: &Group, call: &Call) -> Choice {
+        self.tuning.choice(call, group.size(), group.is_crowded())
     }
 
     /// Goes on with the staged plan if no rank offered, and with the direct one, whose first round
@@ -216,10 +239,4 @@ impl RoundsRun {
         }
         Ok(())
     }
-}
-
-/// The staged plan that serves a call.
-#[inline]
-pub fn choice(group: &Group, prepared: &Prepared) -> Choice {
-    Choice::for_call(&prepared.call, group.size(), group.is_crowded())
 }

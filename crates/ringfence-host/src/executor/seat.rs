@@ -123,7 +123,10 @@ impl Seat {
                         None if spins == 0 => return false,
                         None => spins -= 1,
                     }
-                    std::hint::spin_loop();
+                    // A pause would add to a prompt peer's delay, so only every few looks have one.
+                    if spins % 16 == 0 {
+                        std::hint::spin_loop();
+                    }
                 };
                 self.differs |= theirs != self.fingerprint;
             }

@@ -5,7 +5,7 @@
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-use ringfence_host::mover::{Mover, Workspace, copy, factor_of, scale};
+use ringfence_host::mover::{Mover, Route, Workspace, copy, factor_of, scale};
 use ringfence_plan::Placement;
 use ringfence_proto::{Blocks, Request};
 use ringfence_reduce::{Operand, fold_widened, widening};
@@ -217,7 +217,7 @@ impl Window {
                 _ => {
                     let (from, to) =
                         (sources.iter().map(address), destinations.iter().map(address));
-                    mover.transfer(from, to, bytes, divisor.is_some());
+                    mover.transfer(from, to, bytes, divisor.is_some(), Route::Plain);
                 }
             }
         }

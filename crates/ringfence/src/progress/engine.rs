@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use ringfence_host::{Group, Lineage, Peers, Prepared, Process, Progress, now};
 use ringfence_proto::Request;
+use ringfence_proto::recording::Mode;
 
 use super::lanes::{CollectiveLane, Finished, Inspection, Job, MessageLane};
 use super::pace::{Idle, Pace};
@@ -19,7 +20,7 @@ use crate::options::Interrupt;
 use crate::{Error, ErrorKind, Result};
 
 /// Looks for a peer before a poll gives up: a few microseconds.
-const SPINS: u32 = 200;
+const SPINS: u32 = 1600;
 /// How long a waiting thread yields its core, rather than sleeps, after the last progress.
 const AWAKE: Duration = Duration::from_millis(1);
 const CLOSE_GRACE: Duration = Duration::from_secs(10);
@@ -127,33 +128,43 @@ impl Engine {
 
     /// # Safety
     /// As for [`crate::Communicator::call`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(self: &Arc<Self>, request: &Request, prepared: Prepared) -> Result<Receipt> {
-        let completion = if !request.kind.is_point_to_point()
+        if !request.kind.is_point_to_point()
             && self.backlog.load(Relaxed) == 0
             && let Ok(mut lane) = self.collectives.try_lock()
             && lane.current.is_none()
         {
-            let executor = &mut lane.executor;
             // SAFETY: the caller lends the buffers until this function returns, and the job that
-            // takes over an unfinished call ends before `wait` does.
-            match executor
-                .begin(request, &prepared)
-                .and_then(|()| unsafe { executor.poll(request, self.spins) })
-            {
-                Ok(Progress::Done) => return Ok(Receipt::default()),
-                Ok(_) => {}
-                Err(cause) => return Err(self.flight.failed(self.peers.fail(cause))),
-            }
-            let completion = Completion::new(None);
-            lane.current =
-                Some(Job { request: request.clone(), prepared, completion: completion.clone() });
-            self.backlog.fetch_add(1, SeqCst);
-            completion
-        } else {
-            // SAFETY: as above.
-            unsafe { self.submit(request.clone(), prepared) }
-        };
+            // takes over an unfinished call ends before that.
+            let progress = unsafe {
+                let opened = lane.executor.open(request, &prepared);
+                self.flight.record(request, &prepared, Mode::Blocking);
+                opened.and_then(|()| lane.executor.poll(request, self.spins))
+            };
+            return match progress {
+                Ok(Progress::Done) => Ok(Receipt::default()),
+                Ok(_) => self.finish_begun(lane, request, prepared),
+                Err(cause) => Err(self.flight.failed(self.peers.fail(cause))),
+            };
+        }
+        // SAFETY: as above.
+        let completion = unsafe { self.submit(request.clone(), prepared, Mode::Blocking) };
+        self.wait(&completion, None)
+    }
+
+    #[inline(never)]
+    fn finish_begun(
+        self: &Arc<Self>,
+        mut lane: MutexGuard<'_, CollectiveLane>,
+        request: &Request,
+        prepared: Prepared,
+    ) -> Result<Receipt> {
+        let completion = Completion::new(None);
+        lane.current =
+            Some(Job { request: request.clone(), prepared, completion: completion.clone() });
+        self.backlog.fetch_add(1, SeqCst);
+        drop(lane);
         self.wait(&completion, None)
     }
 
@@ -162,7 +173,7 @@ impl Engine {
     pub unsafe fn start(self: &Arc<Self>, request: Request, prepared: Prepared) -> Result<Work> {
         let urgent = prepared.call.count * prepared.call.dtype.size() as u64 >= URGENT_BYTES;
         // SAFETY: the caller's promises are passed on unchanged.
-        let completion = unsafe { self.submit(request, prepared) };
+        let completion = unsafe { self.submit(request, prepared, Mode::Asynchronous) };
         // A small call can publish all that its peers need without another thread.
         if !urgent && self.backlog.load(Relaxed) <= 1 {
             self.step(0, None);
@@ -173,7 +184,9 @@ impl Engine {
         Ok(Work { engine: self.clone(), completion })
     }
 
-    unsafe fn submit(&self, request: Request, prepared: Prepared) -> Arc<Completion> {
+    #[inline(never)]
+    unsafe fn submit(&self, request: Request, prepared: Prepared, mode: Mode) -> Arc<Completion> {
+        self.flight.record(&request, &prepared, mode);
         if request.kind.is_point_to_point() {
             let mut lane = lock(&self.messages);
             // SAFETY: the request is prepared, and the caller lends its buffer until the outcome.

@@ -8,6 +8,8 @@ mod background;
 mod engine;
 mod lanes;
 mod pace;
+#[cfg(test)]
+mod simulation;
 mod work;
 
 pub(crate) use engine::Engine;

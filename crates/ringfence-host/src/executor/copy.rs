@@ -1,0 +1,116 @@
+//! Copies, by where the bytes are going.
+
+use std::ptr::{self, with_exposed_provenance, with_exposed_provenance_mut};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Plain,
+    /// To lines that a peer's cache holds.
+    ToPeer,
+    /// To a buffer so long that it will have left the cache before anything reads it.
+    PastCache,
+}
+
+/// # Safety
+/// Both ranges are valid, and they coincide or are disjoint.
+#[inline(always)]
+pub unsafe fn copy(from: usize, to: usize, bytes: usize) {
+    if from != to {
+        // SAFETY: ranges that do not coincide are disjoint.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                with_exposed_provenance::<u8>(from),
+                with_exposed_provenance_mut(to),
+                bytes,
+            )
+        };
+    }
+}
+
+impl Route {
+    /// # Safety
+    /// As for [`copy`].
+    #[inline(always)]
+    pub unsafe fn copy(self, from: usize, to: usize, bytes: usize) {
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::ToPeer if bytes >= 1024 && from != to => x86::copy_string(from, to, bytes),
+                #[cfg(target_arch = "x86_64")]
+                Self::PastCache if bytes >= 1024 && from != to => x86::stream(from, to, bytes),
+                _ => copy(from, to, bytes),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::asm;
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+    /// A string move claims whole lines without first fetching them from the peer's cache, as
+    /// vector stores do. That makes it three times as fast between cores that share no cache.
+    #[inline(always)]
+    pub unsafe fn copy_string(from: usize, to: usize, bytes: usize) {
+        // SAFETY: the caller promises two valid, disjoint ranges, and the direction flag is clear.
+        unsafe {
+            asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _, options(nostack, preserves_flags));
+        }
+    }
+
+    /// For at least one cache line of bytes.
+    #[inline(never)]
+    pub unsafe fn stream(from: usize, to: usize, bytes: usize) {
+        let head = to.next_multiple_of(64) - to;
+        let body = (bytes - head) / 64 * 64;
+        // SAFETY: the three parts make up the caller's disjoint ranges, and the body's is aligned.
+        unsafe {
+            super::copy(from, to, head);
+            let (source, target) = (
+                with_exposed_provenance::<__m128i>(from + head),
+                with_exposed_provenance_mut::<__m128i>(to + head),
+            );
+            for index in 0..body / 16 {
+                _mm_stream_si128(target.add(index), _mm_loadu_si128(source.add(index)));
+            }
+            // Streaming stores are not ordered with any others until this.
+            _mm_sfence();
+            super::copy(from + head + body, to + head + body, bytes - head - body);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Route;
+
+    #[test]
+    fn every_route_copies_exactly_its_range_at_any_alignment() {
+        let source: Vec<u8> = (0..2000u32).map(|at| (at % 251) as u8 + 1).collect();
+        for route in [Route::Plain, Route::ToPeer, Route::PastCache] {
+            for (offset, bytes) in
+                (0..70).flat_map(|offset| [0, 9, 1024, 1100 + offset].map(|bytes| (offset, bytes)))
+            {
+                let mut target = vec![0; 2000];
+                let (from, to) = (
+                    source[3..].as_ptr().expose_provenance(),
+                    target[offset..].as_mut_ptr().expose_provenance(),
+                );
+                // SAFETY: both vectors are longer than any offset and length here.
+                unsafe { route.copy(from, to, bytes) };
+                assert!(
+                    target
+                        == [
+                            &vec![0; offset],
+                            &source[3..][..bytes],
+                            &vec![0; 2000 - offset - bytes]
+                        ]
+                        .concat()
+                );
+            }
+        }
+    }
+}
