@@ -122,11 +122,9 @@ def test_a_wait_is_not_hoisted_above_the_step_that_it_needs():
 
 def test_a_fused_receive_stays_on_the_channel_of_its_send():
     with program(AllReduce(3, 2, True)) as written:
-        for index, route in enumerate([(0, 1, 2), (0, 2, 1)]):
-            total = chunk(route[0], IN, index)
-            for rank in route[1:]:
-                total = chunk(rank, IN, index).reduce(total)
-            total.copy(route[1]).copy(route[0], ch=1)
+        chunk(0, IN, 0).reduce(chunk(2, IN, 0).reduce(chunk(1, IN, 0)))
+        chunk(0, IN, 1).reduce(chunk(1, IN, 1)).reduce(chunk(2, IN, 1))
+        chunk(0, IN, 0, 2).copy(1).copy(2)
     assert_runs_correctly(written)
 
 

@@ -77,13 +77,14 @@ impl<'a> Emitter<'a> {
     }
 
     /// A step's first dependency is free and each other costs a `nop`. So a local op joins the
-    /// step that needs it, unless it has two blocks to wait for itself.
+    /// step that needs it, unless it has two blocks to wait for itself. Then it joins the one that
+    /// received its data, which spreads a long sum over the blocks of its terms.
     fn choose_block(&mut self, half: Half) -> usize {
-        let mut earlier = self.ops.before(half).map(|before| self.block(before));
-        let first = earlier.next();
-        let another = earlier.filter(|&block| Some(block) != first).last();
-        let later = || self.ops.after(half).find_map(|after| self.routes.block(after));
-        another.or_else(later).or(first).unwrap_or_else(|| {
+        let mut earlier = self.ops.before(half);
+        let latest = earlier.clone().max_by_key(|before| before % 2).map(|h| self.block(h));
+        let waits_for_two = earlier.any(|before| Some(self.block(before)) != latest);
+        let later = self.ops.after(half).find_map(|after| self.routes.block(after));
+        later.filter(|_| !waits_for_two).or(latest).unwrap_or_else(|| {
             let rank = self.ops.rank(half);
             *self.spare_blocks.entry(rank).or_insert_with(|| {
                 self.steps.push(Vec::new());

@@ -108,13 +108,15 @@ impl Run<'_> {
 
     fn attempt(&mut self, half: Half) {
         if self.emitter.is_done(half) {
-        } else if self.ops.op(half).is_local() {
+            return;
+        }
+        if self.ops.op(half).is_local() {
             self.emitter.local(half);
             self.finish(half);
-        } else if half % 2 == 0 {
-            self.send(half);
-        } else {
+        } else if half % 2 == 1 {
             self.receive(half);
+        } else {
+            self.send(half);
         }
     }
 
