@@ -1,10 +1,11 @@
 //! Proves that each pair of conflicting steps is ordered.
 //!
-//! A full answer costs steps times lanes, so three cheap arguments come first. They settle nearly
+//! A full answer costs steps times lanes, so four cheap arguments come first. They settle nearly
 //! every pair of a real schedule:
 //!
 //! - The steps share a lane.
 //! - The later step's lane waited for the earlier step's lane directly.
+//! - A few signals lead from one to the other, as through a barrier.
 //! - The later step overwrites a chunk with data that passed through the earlier step. That leans
 //!   on reads following their writes, so it is never used to prove those.
 //!
@@ -108,6 +109,7 @@ pub(super) fn check(
     pairs.append(&mut conflicts.overwrites);
     drop(conflicts);
     drop_pairs_ordered_by_one_wait(graph, &mut pairs);
+    drop_pairs_ordered_by_a_short_route(graph, &mut pairs);
     clocks::find_unordered(graph, pairs).map_or(Ok(()), |pair| Err(describe(layout, graph, pair)))
 }
 
@@ -129,6 +131,45 @@ fn drop_pairs_ordered_by_one_wait(graph: &Graph, pairs: &mut Vec<Pair>) {
         let (waiter, signal) = latest[graph.lane(pair.earlier)];
         waiter != lane || signal < pair.earlier
     });
+}
+
+/// Walks on from the earlier step by each lane's next signal, and back from the later step by each
+/// lane's last wait, to see if the two walks meet in a lane.
+fn drop_pairs_ordered_by_a_short_route(graph: &Graph, pairs: &mut Vec<Pair>) {
+    const HOPS: usize = 4;
+    if pairs.is_empty() {
+        return;
+    }
+    let (mut onward, mut backward) = (vec![NONE; graph.len()], graph.awaited.clone());
+    for (wait, &signal) in (0..).zip(&graph.awaited).filter(|(_, signal)| **signal != NONE) {
+        onward[signal as usize] = wait;
+    }
+    for lane in &graph.lanes {
+        let steps = lane.start as usize..lane.end() as usize;
+        carry_over_gaps(onward[steps.clone()].iter_mut().rev());
+        carry_over_gaps(backward[steps].iter_mut());
+    }
+    let walk = |links: &[u32], mut step: u32| -> [u32; HOPS] {
+        std::array::from_fn(|_| {
+            let next = Some(links[step as usize]).filter(|&next| next != NONE).unwrap_or(step);
+            std::mem::replace(&mut step, next)
+        })
+    };
+    pairs.retain(|pair| {
+        let (after, before) = (walk(&onward, pair.earlier), walk(&backward, pair.later));
+        let meet = |a: u32, b: u32| a <= b && graph.lane(a) == graph.lane(b);
+        !after.into_iter().any(|a| before.into_iter().any(|b| meet(a, b)))
+    });
+}
+
+fn carry_over_gaps<'a>(links: impl Iterator<Item = &'a mut u32>) {
+    let mut last = NONE;
+    for link in links {
+        if *link == NONE {
+            *link = last;
+        }
+        last = *link;
+    }
 }
 
 /// Finds again the chunk that the two steps fight over, rather than store it with every pair.
