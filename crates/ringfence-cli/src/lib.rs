@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod launch;
 mod outcome;
+mod replay;
 mod run;
 mod show;
 mod tune;
@@ -40,6 +41,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Find the cause of a failed job in its logs.
     Explain(explain::Args),
+    /// Run a recording's calls again, and cut a failure down to a script.
+    Replay(replay::Args),
 }
 
 /// Runs the command line `arguments`, program name first, and returns its exit status.
@@ -59,5 +62,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Tune(args) => tune::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Explain(args) => explain::main(args),
+        Command::Replay(args) => replay::main(args),
     }) as u8
 }

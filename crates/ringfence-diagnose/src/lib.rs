@@ -1,12 +1,14 @@
 //! Internal to ringfence: no item here is a stable interface.
 //!
 //! [`explain`] finds why a job failed, and [`doctor`] finds what would make one fail. Both report
-//! the kinds of failure in `rules`, one file a kind.
+//! the kinds of failure in `rules`, one file a kind. [`replay`] turns recordings into programs.
 
 #![forbid(unsafe_code)]
 
 pub mod doctor;
 pub mod explain;
+mod files;
+pub mod replay;
 mod rules;
 mod text;
 

@@ -1,8 +1,8 @@
 //! Verifies the schedules that the environment would load. Other executors run them unchecked.
 
 use std::env;
-use std::path::PathBuf;
 
+use ringfence::raw::schedule_files;
 use ringfence_diagnose::doctor::{Report, Severity};
 use ringfence_plan::Schedule;
 
@@ -14,9 +14,9 @@ const FIX: &str =
 pub fn verify(report: &mut Report) {
     for variable in VARIABLES {
         let list = env::var_os(variable).unwrap_or_default();
-        for path in
-            env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).flat_map(files)
-        {
+        let files = schedule_files(&list)
+            .inspect_err(|error| report.skip(ID, &format!("{variable}: {error}")));
+        for path in files.unwrap_or_default() {
             let name = format!("{}, in {variable},", path.display());
             match Schedule::load(&path) {
                 Ok(_) => report.pass(ID, &format!("{name} is verified")),
@@ -31,14 +31,4 @@ pub fn verify(report: &mut Report) {
             }
         }
     }
-}
-
-fn files(path: PathBuf) -> Vec<PathBuf> {
-    let Ok(entries) = path.read_dir() else { return vec![path] };
-    let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| {
-        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("xml"))
-    });
-    files.sort();
-    files
 }

@@ -16,7 +16,7 @@ pub static REPORTED: Signs = Signs::fact(&[
     "exits with return code ={#code}",
     "[rank: {#rank}] Child process with PID{#pid} terminated with code{#code}",
     // Slurm
-    "srun: error: {host}: task {tasks}: {how..}",
+    "srun: error: {host}: task {#task}: {how..}",
     "srun: error: {host}: tasks {tasks}: {how..}",
     "srun: error: Node {how} on {host}",
     "DUE TO NODE {how}",

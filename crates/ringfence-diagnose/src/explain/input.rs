@@ -6,6 +6,7 @@ use encoding_rs::{UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use memchr::memmem;
+use ringfence_proto::recording;
 
 const HEAD_BYTES: u64 = 16 << 10;
 const MOST_GZIP_LAYERS: usize = 4;
@@ -23,6 +24,7 @@ const OPAQUE: &[(&[u8], &str)] = &[
 
 pub enum Form {
     Log,
+    Recording,
     TorchPickle,
     TorchJson,
     Opaque(&'static str),
@@ -40,6 +42,9 @@ pub fn open(mut stream: Stream<'_>) -> io::Result<(Form, Stream<'_>)> {
     }
     if let Some((_, what)) = OPAQUE.iter().find(|(magic, _)| head.starts_with(magic)) {
         return Ok((Form::Opaque(what), stream));
+    }
+    if head.starts_with(recording::MAGIC) {
+        return Ok((Form::Recording, stream));
     }
     if matches!(head[..], [0x80, 2..=5, ..]) {
         return Ok((Form::TorchPickle, stream));

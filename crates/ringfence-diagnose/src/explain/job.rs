@@ -14,7 +14,8 @@ use super::scan::STEPS_TO_SURVIVE;
 use super::signs::{Mark, Raised, Sighting, Signs, Strength};
 use super::store::Store;
 use super::symptoms::{
-    FAILURE, INIT_DONE, PEER_LOST, RAISED_BY_LIBRARY, STORE_LOST, STORE_TIMEOUT, TIMEOUT,
+    FAILURE, INIT_BEGUN, INIT_DONE, PEER_LOST, RAISED_BY_LIBRARY, STORE_LOST, STORE_TIMEOUT,
+    TIMEOUT,
 };
 use crate::rules::rank_exception::EXCEPTION;
 
@@ -103,7 +104,11 @@ impl<'j> Job<'j> {
     }
 
     pub fn failed(&self) -> bool {
-        !self.failures.is_empty() || self.ends_in_exception
+        !self.failures.is_empty() || self.ends_in_exception || self.never_initialised()
+    }
+
+    pub fn never_initialised(&self) -> bool {
+        self.saw(&INIT_BEGUN) && !self.saw(&INIT_DONE) && !self.made_progress()
     }
 
     /// Whether NCCL finished a communicator later in the same file.
@@ -126,12 +131,12 @@ impl<'j> Job<'j> {
 
     /// The sightings that the job did not get over.
     pub fn standing(&self, signs: &'static Signs) -> Lines<'j> {
+        let failed = self.failed();
         let stands = |line: &&Sighting| {
             // A log may end, or a job hang, right after NCCL's warning.
             let is_last_word = || line.text.contains("NCCL WARN") && !self.initialised_after(line);
             signs.strength == Strength::Proof
-                || (self.failed() || line.raised != Raised::No || is_last_word())
-                    && !self.survived(line)
+                || (failed || line.raised != Raised::No || is_last_word()) && !self.survived(line)
         };
         self.seen(signs).iter().filter(stands).collect()
     }
@@ -217,7 +222,8 @@ impl<'j> Job<'j> {
         if raised_once && lines.iter().all(|line| self.rank_of(line).is_none()) {
             let fits =
                 |&rank: &u32| lines.iter().all(|line| self.roster.may_be(&line.subject, rank));
-            ranks.extend(self.lone_quitter().filter(fits));
+            let silent = only(self.silent_ranks(&self.complaints));
+            ranks.extend(silent.into_iter().chain(self.lone_quitter()).find(fits));
         }
         if ranks.len() == 1 && lines.iter().any(|line| line.stands_for_many) {
             ranks.clear();

@@ -1,6 +1,7 @@
 //! Splits a log into plain lines, in constant memory.
 
 use std::io::{self, Read};
+use std::ops::Range;
 
 use memchr::{memchr2, memchr2_iter};
 use serde::Deserialize;
@@ -12,29 +13,44 @@ const BUFFER_BYTES: usize = 256 << 10;
 const OVERLAP: usize = 4 << 10;
 const ESCAPE: u8 = 0x1b;
 
-/// Calls `visit` with each line's number and text. A carriage return starts a new text under the
-/// same number. What came before a read error is still visited.
-pub fn for_each(mut reader: impl Read, mut visit: impl FnMut(u64, &[u8])) -> io::Result<()> {
+/// Lines with no codes in them. A carriage return starts a new one under the same number.
+#[derive(Default)]
+pub struct Batch {
+    /// Each line is followed by a newline.
+    pub text: Vec<u8>,
+    /// Each line's number in its file, and its place in `text`.
+    pub lines: Vec<(u64, Range<usize>)>,
+}
+
+impl Batch {
+    fn push(&mut self, number: u64, line: &[u8], may_hold_codes: bool) {
+        let start = self.text.len();
+        match unwrap_docker(line) {
+            Some(inner) => strip_codes(inner.trim_end().as_bytes(), &mut self.text),
+            None if may_hold_codes => strip_codes(line, &mut self.text),
+            None => self.text.extend_from_slice(line),
+        }
+        if self.text.len() > start {
+            self.lines.push((number, start..self.text.len()));
+            self.text.push(b'\n');
+        }
+    }
+}
+
+/// Calls `visit` with all of the lines, in order. Those before a read error are visited too.
+pub fn for_each_batch(mut reader: impl Read, mut visit: impl FnMut(&Batch)) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
-    let mut scratch = Vec::new();
-    let mut emit = |number, line: &[u8], may_hold_codes: bool| {
-        let unwrapped = unwrap_docker(line);
-        let mut line = unwrapped.as_ref().map_or(line, |text| text.trim_end().as_bytes());
-        if (may_hold_codes || unwrapped.is_some()) && memchr2(ESCAPE, 0, line).is_some() {
-            strip_codes(line, &mut scratch);
-            line = &scratch;
-        }
-        if !line.is_empty() {
-            visit(number, line);
-        }
-    };
+    let mut batch = Batch::default();
     let (mut number, mut kept, mut ending) = (1, 0, None);
     loop {
+        batch.text.clear();
+        batch.lines.clear();
         let filled = match reader.read(&mut buffer[kept..]) {
             Ok(count) if count > 0 => kept + count,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             end => {
-                emit(number, &buffer[..kept], true);
+                batch.push(number, &buffer[..kept], true);
+                visit(&batch);
                 return end.map(drop);
             }
         };
@@ -42,14 +58,15 @@ pub fn for_each(mut reader: impl Read, mut visit: impl FnMut(u64, &[u8])) -> io:
         let ending = *ending.get_or_insert_with(|| line_ending(&buffer[..filled]));
         let mut start = 0;
         for end in memchr2_iter(b'\n', b'\r', &buffer[kept..filled]).map(|at| kept + at) {
-            emit(number, &buffer[start..end], may_hold_codes);
+            batch.push(number, &buffer[start..end], may_hold_codes);
             number += u64::from(buffer[end] == ending);
             start = end + 1;
         }
         if filled - start == BUFFER_BYTES {
-            emit(number, &buffer, may_hold_codes);
+            batch.push(number, &buffer, may_hold_codes);
             start = BUFFER_BYTES - OVERLAP;
         }
+        visit(&batch);
         buffer.copy_within(start..filled, 0);
         kept = filled - start;
     }
@@ -72,9 +89,8 @@ fn unwrap_docker(line: &[u8]) -> Option<String> {
         .map(|r| r.log)
 }
 
-/// Drops terminal escape sequences, and the zero bytes that a crash or a second writer leaves.
+/// Appends `line` less its terminal escape sequences, and the zero bytes that a crash leaves.
 fn strip_codes(mut line: &[u8], plain: &mut Vec<u8>) {
-    plain.clear();
     while let Some(at) = memchr2(ESCAPE, 0, line) {
         plain.extend_from_slice(&line[..at]);
         let length = match &line[at..] {

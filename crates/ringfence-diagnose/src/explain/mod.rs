@@ -3,6 +3,7 @@
 //! One pass (`scan`) keeps each distinct message that any rule knows (`store`). `roster` then works
 //! out which rank wrote which, each rule makes its case (`finding`), and the weightiest wins.
 
+mod anchors;
 pub(crate) mod clock;
 pub(crate) mod exits;
 mod explanation;
@@ -26,6 +27,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use std::time::SystemTime;
+
 use walkdir::WalkDir;
 
 pub use self::explanation::{Evidence, Explanation};
@@ -35,6 +38,10 @@ use self::job::Job;
 use self::signs::Mark;
 use self::store::Store;
 use crate::printable;
+use crate::replay::{Recorded, Run};
+
+/// A failure is among the last calls, and the rest of a recording would only take memory.
+const CALLS_KEPT: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {file}: {why}")]
@@ -57,6 +64,7 @@ pub struct Case {
     /// Where each of `files` ended.
     ends: Vec<Mark>,
     dumps: Vec<Dump>,
+    recordings: Vec<Recorded>,
     opened: HashSet<PathBuf>,
     /// What could not be read whole.
     gaps: Vec<String>,
@@ -96,10 +104,20 @@ impl Case {
             return Ok(());
         }
         let name = path.to_string_lossy();
-        self.add_reader(&name, File::open(path).map_err(|error| Unreadable::new(&name, error))?)
+        let file = File::open(path).map_err(|error| Unreadable::new(&name, error))?;
+        self.add(&name, file.metadata().and_then(|metadata| metadata.modified()).ok(), file)
     }
 
     pub fn add_reader(&mut self, name: &str, reader: impl Read) -> Result<(), Unreadable> {
+        self.add(name, None, reader)
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        modified: Option<SystemTime>,
+        reader: impl Read,
+    ) -> Result<(), Unreadable> {
         let fail = |why: io::Error| Unreadable::new(name, why);
         let (form, stream) = input::open(Box::new(reader)).map_err(fail)?;
         let shown = printable(name);
@@ -109,13 +127,15 @@ impl Case {
             }
             Form::TorchPickle => flight::read_pickle(&shown, stream),
             Form::TorchJson => flight::read_json(&shown, stream),
+            Form::Recording => {
+                let mut recorded = Recorded::read(name, modified, stream).map_err(fail)?;
+                let calls = &mut recorded.recording.calls;
+                *calls = calls.split_off(calls.len().saturating_sub(CALLS_KEPT));
+                self.recordings.push(recorded);
+                return Ok(());
+            }
             Form::Log => {
-                let (end, result) = scan::scan(self.files.len() as u32, stream, &mut self.store);
-                if let Err(error) = result {
-                    self.gaps.push(format!("{shown} breaks off at line {}: {error}.", end.line));
-                }
-                self.files.push(shown);
-                self.ends.push(end);
+                self.add_log(shown, stream);
                 return Ok(());
             }
         };
@@ -127,8 +147,32 @@ impl Case {
         Ok(())
     }
 
-    pub fn explain(&self) -> Explanation {
+    fn add_log(&mut self, name: String, text: impl Read) {
+        let (end, result) = scan::scan(self.files.len() as u32, text, &mut self.store);
+        if let Err(error) = result {
+            self.gaps.push(format!("{name} breaks off at line {}: {error}.", end.line));
+        }
+        self.files.push(name);
+        self.ends.push(end);
+    }
+
+    /// Adds the calls of one run, and each failure as the line that a log would have of it.
+    fn add_run(&mut self, run: Run) {
+        self.gaps.extend(run.note());
+        self.dumps.extend(flight::own::dumps(&run));
+        for Recorded { file, recording, .. } in run.processes {
+            if let Some(failure) = recording.failure {
+                let label =
+                    recording.global_rank.map_or(String::new(), |rank| format!("[rank{rank}]: "));
+                self.add_log(file, format!("{label}ringfence.Error: {failure}").as_bytes());
+            }
+        }
+    }
+
+    pub fn explain(mut self) -> Explanation {
         const MOST_GAPS: usize = 5;
+        let run = Run::choose(std::mem::take(&mut self.recordings));
+        self.add_run(run);
         let job = Job::new(&self.store, &self.files, &self.ends, &self.dumps);
         let is_empty = self.dumps.is_empty() && self.ends.iter().all(|end| end.line == 0);
         let mut explanation = if is_empty { verdict::empty() } else { verdict::reach(&job) };

@@ -12,7 +12,8 @@ use super::scan::all_signs;
 use super::signs::{About, Sighting, Signs};
 use super::store::Store;
 
-pub static SIGNS: &[&Signs] = &[&COMMUNICATOR, &INTRODUCED, &OWN_RANK, &SIZE, &AGENT, &GROUP];
+pub static SIGNS: &[&Signs] =
+    &[&COMMUNICATOR, &INTRODUCED, &OWN_RANK, &FAILED_TEST, &SIZE, &AGENT, &GROUP];
 
 /// Past this a rank's number is garbage.
 const MOST_RANKS: u32 = 1 << 20;
@@ -31,6 +32,9 @@ static INTRODUCED: Signs = Signs::fact(&[
 static OWN_RANK: Signs =
     Signs::fact(&["world_size={#} rank={#rank}", "GLOBAL_RANK:{#rank}, MEMBER"]);
 
+/// nccl-tests gives only the host with an error, and the pid in the lines after it.
+static FAILED_TEST: Signs = Signs::fact(&[" .. {host} pid{#pid}: Test failure"]);
+
 static SIZE: Signs = Signs::fact(&[
     "world_size={#size}",
     "WORLD_SIZE={#size}",
@@ -42,7 +46,7 @@ static SIZE: Signs = Signs::fact(&[
 ]);
 
 /// The stream is that of a launcher with several processes.
-static AGENT: Signs = Signs::fact(&[
+pub static AGENT: Signs = Signs::fact(&[
     "torch/distributed/run.py",
     "torch.distributed.run:",
     "torch.distributed.elastic.multiprocessing",
@@ -135,9 +139,9 @@ impl Roster {
             (stated_size(store), count(origins().filter_map(|origin| origin.rank)));
         let mut roster = Self {
             size: stated.max(seen),
-
             spans_hosts: differ(origins().filter_map(|origin| origin.host))
                 || differ(origins().filter_map(|origin| origin.stream.label))
+                || differ(agents.iter().map(|agent| agent.speaker.stream))
                 || agents.iter().any(|agent| agent.speaker.stream.task > Some(0)),
             ..Self::default()
         };
@@ -181,6 +185,11 @@ impl Roster {
             .unwrap_or_default()
         {
             roster.hosts.insert(host, rank);
+        }
+        for Sighting { subject, .. } in store.seen(&FAILED_TEST) {
+            if let Some((host, rank)) = subject.host.zip(roster.rank_of(subject)) {
+                roster.hosts.insert(host, rank);
+            }
         }
         roster
     }
@@ -316,7 +325,7 @@ fn merge(place: &mut Origin, more: &Origin) {
     place.stream.label = place.stream.label.or(more.stream.label);
 }
 
-fn differ(mut names: impl Iterator<Item = Name>) -> bool {
+fn differ<T: PartialEq>(mut names: impl Iterator<Item = T>) -> bool {
     names.next().is_some_and(|first| names.any(|name| name != first))
 }
 

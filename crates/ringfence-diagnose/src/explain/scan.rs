@@ -3,17 +3,16 @@
 use std::io::{self, Read};
 use std::sync::LazyLock;
 
-use aho_corasick::Anchored;
-use aho_corasick::automaton::Automaton;
-use aho_corasick::dfa::DFA;
 use foldhash::HashMap;
 use memchr::memmem::Finder;
 use smallvec::smallvec;
 
+use super::anchors::{Anchors, Occurrence};
+use super::lines::Batch;
 use super::origin::{Origin, Prefix, Stream};
 use super::signs::{About, Mark, Raised, Signs, Strength};
 use super::store::{Hit, Store};
-use super::template::{Capture, Captures, Template};
+use super::template::{Capture, Template};
 use super::traceback::Tracebacks;
 use super::{exits, lines, roster, symptoms};
 use crate::rules::{RULES, rank_exception};
@@ -59,7 +58,7 @@ enum Action {
 }
 
 struct Matcher {
-    anchors: DFA,
+    anchors: Anchors,
     entries: Vec<(Template, Action)>,
 }
 
@@ -84,10 +83,7 @@ static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
     add(&["Exception ignored ", "--- Logging error ---"], &|| Action::ExcuseTraceback);
     add(&["Error: ", "Exception: "], &|| Action::MayBeException);
     add(&["what():", "terminated with exception"], &|| Action::Fatal);
-    let anchors = DFA::builder()
-        .prefilter(false)
-        .build(entries.iter().map(|(template, _)| template.anchor))
-        .expect("a few hundred short literals fit in an automaton");
+    let anchors = Anchors::new(entries.iter().map(|(template, _)| template.anchor));
     Matcher { anchors, entries }
 });
 
@@ -101,7 +97,7 @@ pub fn scan(file: u32, reader: impl Read, store: &mut Store) -> (Mark, io::Resul
         tracebacks: Tracebacks::default(),
         last_named: HashMap::default(),
     };
-    let result = lines::for_each(reader, |number, line| scanner.line(number, line));
+    let result = lines::for_each_batch(reader, |batch| scanner.batch(batch));
     (scanner.mark, result)
 }
 
@@ -115,30 +111,44 @@ struct Scanner<'s> {
 }
 
 impl Scanner<'_> {
-    fn line(&mut self, number: u64, line: &[u8]) {
+    fn batch(&mut self, batch: &Batch) {
+        let mut anchors = &self.matcher.anchors.find(&batch.text)[..];
+        for (number, place) in &batch.lines {
+            let count = anchors.iter().take_while(|anchor| anchor.end <= place.end).count();
+            self.line(*number, &batch.text[place.clone()], place.start, &anchors[..count]);
+            anchors = &anchors[count..];
+        }
+    }
+
+    /// `anchors` are placed as if the line began at `offset`.
+    fn line(&mut self, number: u64, line: &[u8], offset: usize, anchors: &[Occurrence]) {
         self.mark.line = number;
         let mut found = Vec::new();
         let (mut steps, mut raised) = (0, Raised::No);
         let mut may_be_exception = self.tracebacks.any_open(number);
-        let matcher = self.matcher;
-        matcher.for_each_match(line, |action, at, captures| match action {
-            Action::Record(signs, unless) => {
-                if found.len() < MOST_HITS_PER_LINE
-                    && !unless.iter().any(|text| text.find(line).is_some())
-                {
-                    found.push((*signs, at, captures));
+        for anchor in anchors {
+            let (template, action) = &self.matcher.entries[anchor.literal];
+            let Some(captures) = template.captures(&line[anchor.end - offset..]) else { continue };
+            let at = anchor.end - offset - template.anchor.len();
+            match action {
+                Action::Record(signs, unless) => {
+                    if found.len() < MOST_HITS_PER_LINE
+                        && !unless.iter().any(|text| text.find(line).is_some())
+                    {
+                        found.push((*signs, at, captures));
+                    }
                 }
+                Action::Progress(worth) => steps = steps.max(*worth),
+                Action::OpenTraceback => {
+                    self.tracebacks.begin(number, line, &Prefix::parse(self.file, line, at), at);
+                }
+                Action::ExcuseTraceback => {
+                    self.tracebacks.excuse_next(number, &Prefix::parse(self.file, line, at));
+                }
+                Action::MayBeException => may_be_exception = true,
+                Action::Fatal => raised = Raised::Uncaught,
             }
-            Action::Progress(worth) => steps = steps.max(*worth),
-            Action::OpenTraceback => {
-                self.tracebacks.begin(number, line, &Prefix::parse(self.file, line, at), at);
-            }
-            Action::ExcuseTraceback => {
-                self.tracebacks.excuse_next(number, &Prefix::parse(self.file, line, at));
-            }
-            Action::MayBeException => may_be_exception = true,
-            Action::Fatal => raised = Raised::Uncaught,
-        });
+        }
 
         if may_be_exception {
             let prefix = Prefix::parse(self.file, line, line.len());
@@ -190,30 +200,5 @@ impl Scanner<'_> {
         }
         self.store
             .add(signs, &Hit { speaker, subject, mark: self.mark, raised, captures, line, at });
-    }
-}
-
-impl Matcher {
-    /// Calls `visit` with the action, start and captures of each template that matches in `line`.
-    fn for_each_match<'t>(
-        &self,
-        line: &'t [u8],
-        mut visit: impl FnMut(&Action, usize, Captures<'t>),
-    ) {
-        let anchors = &self.anchors;
-        let Ok(mut state) = anchors.start_state(Anchored::No) else { return };
-        for (index, &byte) in line.iter().enumerate() {
-            state = anchors.next_state(Anchored::No, state, byte);
-            if !anchors.is_special(state) || !anchors.is_match(state) {
-                continue;
-            }
-            for nth in 0..anchors.match_len(state) {
-                let (template, action) =
-                    &self.entries[anchors.match_pattern(state, nth).as_usize()];
-                if let Some(captures) = template.captures(&line[index + 1..]) {
-                    visit(action, index + 1 - template.anchor.len(), captures);
-                }
-            }
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
+use foldhash::fast::FixedState;
 use memchr::memmem;
 
 use super::clock::{self, Moment};

@@ -57,6 +57,8 @@ pub static PEER_LOST: Signs = Signs::hint(&[
     "Application timeout caused pair closure",
     "Got completion from peer",
     "Endpoint timeout",
+    ") exited or was killed before",
+    ") closed its communicator before",
     "turned this rank away before the group formed",
 ])
 .unless(&["TCPStore", "[c10d]"]);
@@ -92,10 +94,16 @@ pub static FAILURE: Signs = Signs::proof(&[
     "the job has been aborted",
     "BAD TERMINATION OF ONE",
     "' panicked at ",
+    ") aborted the communicator",
+    ") was interrupted",
+    ") could not join: ",
+    ") failed, and its report is lost",
 ]);
 
 /// Errors of the communication layer, which are no fault of the code that met them.
 pub static RAISED_BY_LIBRARY: Signs = Signs::hint(&[
+    "ringfence.Error",
+    " timed out after {}: rank",
     "DistBackendError",
     "DistNetworkError",
     "DistStoreError",

@@ -8,7 +8,7 @@
 //! | `{}` | as `{name}`, and is not kept |
 //! | `{ }` | any spaces |
 //!
-//! A template opens with a literal, its anchor, so that one automaton finds all of them in a
+//! A template opens with a literal, whose start is its anchor, so that one automaton finds all of them in a
 //! single pass. Matching never backtracks. Regular expressions with captures are several times too
 //! slow where most lines match, as in a flood of errors.
 
@@ -17,6 +17,9 @@ use smallvec::SmallVec;
 
 /// How far past its anchor a match may reach.
 const REACH: usize = 4096;
+
+/// Longer anchors would only push the automaton out of the cache.
+const LONGEST_ANCHOR: usize = 12;
 
 pub type Capture<'t> = (&'static str, &'t [u8]);
 pub type Captures<'t> = SmallVec<[Capture<'t>; 4]>;
@@ -38,9 +41,10 @@ pub struct Template {
 impl Template {
     pub fn new(source: &'static str) -> Self {
         let mut pieces = source.split('{');
-        let anchor = pieces.next().unwrap_or_default();
+        let opening = pieces.next().unwrap_or_default();
+        let (anchor, rest) = opening.split_at_checked(LONGEST_ANCHOR).unwrap_or((opening, ""));
         debug_assert!(!anchor.is_empty(), "{source:?} must open with a literal");
-        let mut parts = Vec::new();
+        let mut parts = vec![Part::Literal(rest)];
         for (name, literal) in pieces.filter_map(|piece| piece.split_once('}')) {
             parts.push(if name == " " {
                 Part::Spaces

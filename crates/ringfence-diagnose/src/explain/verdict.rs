@@ -3,7 +3,7 @@
 use super::explanation::{HEALTHY, UNKNOWN};
 use super::finding::{Finding, Weight};
 use super::job::{Job, only};
-use super::symptoms::{INIT_BEGUN, INIT_DONE, TIMEOUT};
+use super::symptoms::{INIT_BEGUN, TIMEOUT};
 use super::{Explanation, flight};
 use crate::rules::RULES;
 
@@ -46,7 +46,7 @@ fn unexplained(job: &Job<'_>) -> Option<Finding> {
             _ => finding,
         });
     }
-    if !job.saw(&INIT_DONE) && !job.made_progress() {
+    if job.never_initialised() {
         let begun: Vec<_> = job.seen(&INIT_BEGUN).iter().collect();
         if let Some(finding) = Finding::quoting(job, Weight::Doubtful, &begun) {
             return Some(finding.noting("NCCL's initialisation began and never finished."));

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::{
     About, Finding, Job, Lines, Rule, Sighting, Signs, Weight, minority, network_fault, only,
+    rank_stuck,
 };
 use crate::explain::flight;
 use crate::explain::roster::GROUP;
@@ -20,7 +21,7 @@ pub static RULE: Rule = Rule {
 
 /// ringfence compares every rank's call, and names the odd one.
 static NAMED: Signs = Signs::proof(&[
-    ": rank {#rank} ({member}) called {}, but rank",
+    "call {#}: rank {#rank} ({member}) called {}, but rank",
     "ranks differ in {}: rank {#rank} ({member}) has ",
 ])
 .about(About::Other)
@@ -58,7 +59,15 @@ static TRUNCATED: Signs = Signs::fact(&[
 fn judge(job: &Job<'_>) -> Option<Finding> {
     let inferred = at_timeout(job)
         .or_else(|| flight::mismatch(job.dumps))
-        .or_else(|| flight::deadlock(job.dumps));
+        .or_else(|| flight::deadlock(job.dumps))
+        .or_else(|| {
+            let (in_a_circle, rest) = rank_stuck::named(job);
+            Some(
+                Finding::quoting(job, Weight::Inferred, &in_a_circle)
+                    .filter(|_| rest.is_empty())?
+                    .noting(flight::DEADLOCK),
+            )
+        });
     let reported = job
         .find(Weight::Application, &NAMED)
         .or_else(|| by_vote(job))

@@ -1,17 +1,21 @@
 use super::{Finding, Job, Lines, Raised, Rule, Signs, Weight};
 
+use crate::explain::roster::AGENT;
+
 pub static RULE: Rule = Rule {
     id: "port-in-use",
     reason: "Another process holds the port on which the job meets.",
     fix: "Choose another port (MASTER_PORT, or torchrun's --master-port), or end the process that \
           `ss -ltnp` shows on it.",
-    signs: &[&TAKEN],
+    signs: &[&TAKEN, &STORE],
     judge,
 };
 
 static TAKEN: Signs =
     Signs::hint(&["EADDRINUSE", "Address already in use", "address already in use"])
         .unless(&["ignoring the error"]);
+
+static STORE: Signs = Signs::fact(&["Error: The server socket has failed to listen"]);
 
 fn judge(job: &Job<'_>) -> Option<Finding> {
     // Agents that race to host the rendezvous warn of this, and go on.
@@ -25,5 +29,9 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     // A restart can find the port still held by the attempt that really failed.
     let is_restart = job.exits.iter().any(|exit| exit.sighting.first.precedes(first.first))
         && job.made_progress();
-    job.finding(if is_restart { Weight::Doubtful } else { Weight::Environment }, &raised)
+    let finding =
+        job.finding(if is_restart { Weight::Doubtful } else { Weight::Environment }, &raised)?;
+    // Where no launcher hosts PyTorch's store, rank 0 does.
+    let is_rank_zero = finding.ranks.is_empty() && job.saw(&STORE) && !job.saw(&AGENT);
+    Some(if is_rank_zero { finding.blaming([0]) } else { finding })
 }

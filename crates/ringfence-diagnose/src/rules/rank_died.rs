@@ -1,4 +1,4 @@
-use super::{About, Finding, Job, Lines, Raised, Rule, Signs, Weight, only};
+use super::{About, Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight, only};
 use crate::explain::exits::{Ending, Exit};
 use crate::explain::finding::earliest;
 use crate::explain::symptoms::{FAILURE, TIMEOUT};
@@ -23,7 +23,10 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     let reported = [Ending::Crashed, Ending::Killed, Ending::Aborted]
         .into_iter()
         .find_map(|ending| died(job, ending));
-    match job.find(Weight::Death, &SEEN_GONE) {
+    // A rank that left over an error of its own is seen to go by its other groups.
+    let mut gone = job.standing(&SEEN_GONE);
+    gone.retain(|line| !job.rank_of(line).is_some_and(|rank| job.complained(rank)));
+    match job.finding(Weight::Death, &gone) {
         Some(mut seen) => {
             seen.notes.extend(reported.into_iter().flat_map(|reported| reported.notes));
             Some(seen)
@@ -43,7 +46,7 @@ fn died(job: &Job<'_>, ending: Ending) -> Option<Finding> {
     };
     // A watchdog or an uncaught C++ exception aborts its process, and says so.
     let abort_is_explained = || {
-        let gave_reason = |line: &super::Sighting| {
+        let gave_reason = |line: &Sighting| {
             line.raised == Raised::Uncaught || line.text.contains("terminate called")
         };
         job.complaints.iter().any(|line| job.rank_of(line).is_none())

@@ -1,16 +1,20 @@
-use super::{Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight};
+use super::{About, Finding, Job, Lines, Raised, Rule, Sighting, Signs, Weight};
 use crate::explain::finding::earliest;
 
 pub static RULE: Rule = Rule {
     id: "rank-exception",
     reason: "The application raised an exception, and the other ranks lost or waited for that rank.",
     fix: "Fix the exception. Its traceback ends at the line quoted.",
-    signs: &[&EXCEPTION, &GPU_LIBRARY_ERROR],
+    signs: &[&EXCEPTION, &BAD_ARGUMENT, &GPU_LIBRARY_ERROR],
     judge,
 };
 
 /// The scan puts here each exception that no other signature matches, as `class` and `message`.
 pub static EXCEPTION: Signs = Signs::hint(&[]);
+
+/// ringfence tells every rank of one rank's mistake.
+static BAD_ARGUMENT: Signs =
+    Signs::proof(&["rank {#rank} ({member}) passed a bad argument"]).about(About::Other);
 
 /// These say only that something went wrong on the GPU earlier.
 pub static GPU_LIBRARY_ERROR: Signs = Signs::hint(&[
@@ -41,7 +45,8 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
         traced.into_iter().partition(|line| job.survived(line) || job.initialised_after(line));
     let mut vague = own(&GPU_LIBRARY_ERROR);
     vague.retain(|line| !job.survived(line));
-    first_of(job, Weight::Application, &uncaught)
+    job.find(Weight::Application, &BAD_ARGUMENT)
+        .or_else(|| first_of(job, Weight::Application, &uncaught))
         .or_else(|| first_of(job, Weight::Application, &fatal))
         .or_else(|| job.finding(Weight::Omen, &vague))
         .or_else(|| {

@@ -16,7 +16,7 @@ pub static RULE: Rule = Rule {
     judge,
 };
 
-/// ringfence names the rank at the end of the chain of waits.
+/// ringfence names the rank at the end of the chain of waits within one group.
 static NAMED: Signs = Signs::proof(&[
     "timed out after {}: rank {#rank} ({member}) had not ",
     "timed out after {}: rank {#rank} ({member}) held up ",
@@ -43,11 +43,24 @@ static ENQUEUED: Signs =
     Signs::fact(&["ast enqueued NCCL work:{#work}", "last enqueued work:{#work}"]);
 
 fn judge(job: &Job<'_>) -> Option<Finding> {
-    job.find(Weight::Absence, &NAMED)
+    job.finding(Weight::Absence, &named(job).1)
         .or_else(|| listed(job))
         .or_else(|| flight::straggler(job.dumps))
         .or_else(|| furthest_behind(job))
         .or_else(|| without_timeout(job))
+}
+
+/// ringfence's timeouts: those that name a rank which was itself waiting in another group, and the rest.
+pub fn named<'j>(job: &Job<'j>) -> (Lines<'j>, Lines<'j>) {
+    let lines = job.standing(&NAMED);
+    // A late rank gets the same error, about itself.
+    let writer = |line: &&Sighting| {
+        job.roster.rank_of(&line.speaker).filter(|&rank| Some(rank) != job.rank_of(line))
+    };
+    let waiting: BTreeSet<_> = lines.iter().filter_map(writer).collect();
+    lines
+        .into_iter()
+        .partition(|line| job.rank_of(line).is_some_and(|rank| waiting.contains(&rank)))
 }
 
 fn listed(job: &Job<'_>) -> Option<Finding> {

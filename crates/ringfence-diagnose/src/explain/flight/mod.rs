@@ -1,5 +1,6 @@
 //! Compares the calls that each rank's flight recorder holds.
 
+pub mod own;
 mod pickle;
 mod torch;
 
@@ -9,6 +10,8 @@ pub use self::torch::{read_json, read_pickle};
 use super::Evidence;
 use super::finding::{Finding, Weight};
 use super::job::{minority, only};
+
+pub const DEADLOCK: &str = "The ranks wait for each other in different groups.";
 
 /// One rank's most recent calls.
 pub struct Dump {
@@ -176,11 +179,7 @@ pub fn deadlock(dumps: &[Dump]) -> Option<Finding> {
         .filter_map(|stall| stall.calls.first())
         .map(|(dump, entry)| quote(dump, entry));
     let culprits = if stalls.len() == 2 { minority(votes) } else { BTreeSet::new() };
-    Some(
-        Finding::new(Weight::Inferred, evidence.collect())
-            .blaming(culprits)
-            .noting("The ranks wait for each other in different groups."),
-    )
+    Some(Finding::new(Weight::Inferred, evidence.collect()).blaming(culprits).noting(DEADLOCK))
 }
 
 /// A call that never finished, for a reason that the dumps do not show.

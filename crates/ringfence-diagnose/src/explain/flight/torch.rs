@@ -8,6 +8,7 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 use serde_json::{Map, Value};
 
 use super::{Dump, Entry, pickle, sizes_must_agree};
+use crate::files::read_whole;
 use crate::printable;
 
 const MOST_BYTES: u64 = 128 << 20;
@@ -15,12 +16,12 @@ const MOST_BYTES: u64 = 128 << 20;
 const FRAMES: &str = "frames";
 
 pub fn read_pickle(file: &str, stream: impl Read) -> io::Result<Dump> {
-    let (value, is_cut_off) = pickle::read(&contents(stream)?, &[FRAMES])?;
+    let (value, is_cut_off) = pickle::read(&read_whole(stream, MOST_BYTES)?, &[FRAMES])?;
     dump(file, &value, is_cut_off)
 }
 
 pub fn read_json(file: &str, stream: impl Read) -> io::Result<Dump> {
-    let bytes = contents(stream)?;
+    let bytes = read_whole(stream, MOST_BYTES)?;
     let mut root = Map::new();
     let is_cut_off =
         match serde_json::Deserializer::from_slice(&bytes).deserialize_map(Root(&mut root)) {
@@ -28,18 +29,6 @@ pub fn read_json(file: &str, stream: impl Read) -> io::Result<Dump> {
             result => result.is_err(),
         };
     dump(file, &root.into(), is_cut_off)
-}
-
-fn contents(stream: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match stream.take(MOST_BYTES + 1).read_to_end(&mut bytes) {
-        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
-        _ if bytes.len() as u64 > MOST_BYTES => Err(io::Error::other(format!(
-            "a flight recorder dump may hold {} MiB at most",
-            MOST_BYTES >> 20
-        ))),
-        _ => Ok(bytes),
-    }
 }
 
 fn dump(file: &str, root: &Value, is_cut_off: bool) -> io::Result<Dump> {
