@@ -55,7 +55,12 @@ fn a_copied_tree_is_judged_by_its_files_alone() {
 #[test]
 fn a_live_run_ends_with_a_real_all_reduce() {
     let passed = live(&[], "passed", "all-reduce");
-    assert!(passed[0].ends_with("(transport shm) gave the right sums"), "{passed:?}");
+    for (message, transport) in passed[..2].iter().zip(["shm", "tcp"]) {
+        assert!(
+            message.ends_with(&format!("(transport {transport}) gave the right sums")),
+            "{passed:?}"
+        );
+    }
     let failed = live(&[("RINGFENCE_LOG", "inof")], "findings", "all-reduce");
     assert!(failed[0].contains("RINGFENCE_LOG is \"inof\""), "{failed:?}");
 }

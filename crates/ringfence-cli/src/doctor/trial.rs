@@ -12,7 +12,9 @@ use super::schedules;
 
 const ID: &str = "all-reduce";
 const FIX: &str = "Mend what the message names. `RINGFENCE_LOG=debug ringfence bench all_reduce` shows each step.";
-const TRANSPORTS: [&str; 1] = ["shm"];
+const TRANSPORTS: [&str; 3] = ["shm", "tcp", "ucx"];
+/// UCX is optional, so its absence is a fault only where it was asked for.
+const NO_UCX: &str = "cannot load UCX";
 /// Short and long messages take different paths.
 const SIZES: [&str; 6] = ["-b", "1K", "-e", "4M", "-f", "64"];
 const CALL_SECONDS: &str = "20";
@@ -26,6 +28,13 @@ pub fn all_reduce(has_gpu: bool, report: &mut Report) {
         );
         match run(transport, device) {
             Ok(()) => report.pass(ID, &format!("{what} gave the right sums")),
+            Err(why)
+                if why.to_string().contains(NO_UCX)
+                    && !env::var("RINGFENCE_TRANSPORT")
+                        .is_ok_and(|chosen| chosen.trim() == transport) =>
+            {
+                report.skip(ID, &format!("{what}: {why}"));
+            }
             Err(why) => report.find(ID, Severity::Error, &format!("{what} failed: {why}"), FIX),
         }
     }

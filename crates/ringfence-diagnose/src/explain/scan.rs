@@ -12,7 +12,7 @@ use super::lines::Batch;
 use super::origin::{Origin, Prefix, Stream};
 use super::signs::{About, Mark, Raised, Signs, Strength};
 use super::store::{Hit, Store};
-use super::template::{Capture, Template};
+use super::template::{Capture, Captures, Template};
 use super::traceback::Tracebacks;
 use super::{exits, lines, roster, symptoms};
 use crate::rules::{RULES, rank_exception};
@@ -48,6 +48,10 @@ const COMPLETION: &[&str] = &[
 /// So many lines of progress show that a job went on. One alone may be a setting, or a peer's.
 pub const STEPS_TO_SURVIVE: u64 = 2;
 
+/// Every rank repeats what ringfence says of one, so what follows these is about the rank named.
+const ATTRIBUTION: &[&str] =
+    &["rank {#rank} ({member}){ }: ", "rank {#rank} ({member}){ }could not join: "];
+
 enum Action {
     Record(&'static Signs, Vec<Finder<'static>>),
     Progress(u64),
@@ -55,6 +59,7 @@ enum Action {
     ExcuseTraceback,
     MayBeException,
     Fatal,
+    Attribute,
 }
 
 struct Matcher {
@@ -82,6 +87,7 @@ static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
     add(&["Traceback (most recent call last)"], &|| Action::OpenTraceback);
     add(&["Exception ignored ", "--- Logging error ---"], &|| Action::ExcuseTraceback);
     add(&["Error: ", "Exception: "], &|| Action::MayBeException);
+    add(ATTRIBUTION, &|| Action::Attribute);
     add(&["what():", "terminated with exception"], &|| Action::Fatal);
     let anchors = Anchors::new(entries.iter().map(|(template, _)| template.anchor));
     Matcher { anchors, entries }
@@ -123,18 +129,25 @@ impl Scanner<'_> {
     /// `anchors` are placed as if the line began at `offset`.
     fn line(&mut self, number: u64, line: &[u8], offset: usize, anchors: &[Occurrence]) {
         self.mark.line = number;
-        let mut found = Vec::new();
+        let (mut found, mut attribution) = (Vec::new(), None);
         let (mut steps, mut raised) = (0, Raised::No);
         let mut may_be_exception = self.tracebacks.any_open(number);
         for anchor in anchors {
             let (template, action) = &self.matcher.entries[anchor.literal];
-            let Some(captures) = template.captures(&line[anchor.end - offset..]) else { continue };
+            let Some(mut captures) = template.captures(&line[anchor.end - offset..]) else {
+                continue;
+            };
             let at = anchor.end - offset - template.anchor.len();
             match action {
                 Action::Record(signs, unless) => {
                     if found.len() < MOST_HITS_PER_LINE
                         && !unless.iter().any(|text| text.find(line).is_some())
                     {
+                        if let Some(member) =
+                            attribution.as_ref().filter(|_| signs.about == About::Speaker)
+                        {
+                            captures.extend(Captures::clone(member));
+                        }
                         found.push((*signs, at, captures));
                     }
                 }
@@ -146,6 +159,7 @@ impl Scanner<'_> {
                     self.tracebacks.excuse_next(number, &Prefix::parse(self.file, line, at));
                 }
                 Action::MayBeException => may_be_exception = true,
+                Action::Attribute => attribution = Some(captures),
                 Action::Fatal => raised = Raised::Uncaught,
             }
         }
@@ -191,9 +205,11 @@ impl Scanner<'_> {
             About::LastNamed => self.last_named.get(&stream).copied().unwrap_or(unnamed),
         };
         let mut subject = subject.named_by(captures);
-        if signs.about == About::Other && subject.rank.is_some() {
+        let names_a_rank = captures.iter().any(|(name, _)| *name == "member")
+            || signs.about == About::Other && subject.rank.is_some();
+        if names_a_rank {
             // Any rank may speak of any other, so the stream says nothing of this one.
-            subject.stream = Stream::NOWHERE;
+            subject = Origin { stream: Stream::NOWHERE, ..Origin::default() }.named_by(captures);
         }
         if signs.about == About::OtherContinued && self.last_named.len() < MOST_REPORTS_OPEN {
             self.last_named.insert(stream, subject);

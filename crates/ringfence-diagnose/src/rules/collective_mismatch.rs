@@ -48,6 +48,8 @@ static DISAGREED: Signs = Signs::proof(&[
     ") called {} differed too",
     ") sent a message of {}, but rank ",
     "the ranks wait for each other",
+    ": the ranks disagree",
+    "ranks made different calls",
 ]);
 
 /// The receiver of a message longer than it expected. Either end may be the odd one.

@@ -33,6 +33,7 @@ static NO_ANSWER: Signs = Signs::hint(&[
     "Got completion from peer {address}<{#}> with status=IBV_WC_RETRY_EXC_ERR",
     "Got completion with error 12,",
     "Transport retry count exceeded",
+    "the link to rank {}) has {}is down, or the network to it",
     "ibv_modify_qp failed{}Connection timed out",
     "ibv_modify_qp failed{}Network is unreachable",
     "ibv_modify_qp failed{}No route to host",

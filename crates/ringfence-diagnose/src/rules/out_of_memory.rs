@@ -29,6 +29,7 @@ static REFUSED: Signs = Signs::hint(&[
     "No available memory for the cache blocks",
     "is less than desired GPU memory utilization",
     "out of memory for an early message",
+    "failed: out of memory (CUDA error 2)",
 ])
 // No job wants an exabyte. That is a size read from a collective that never finished.
 .unless(&["more than 1EB"]);

@@ -13,7 +13,8 @@ pub static RULE: Rule = Rule {
 
 static TAKEN: Signs =
     Signs::hint(&["EADDRINUSE", "Address already in use", "address already in use"])
-        .unless(&["ignoring the error"]);
+        // ringfence adds the second to another error, as only a job with several hosts needs the port.
+        .unless(&["ignoring the error", "; cannot listen on port"]);
 
 static STORE: Signs = Signs::fact(&["Error: The server socket has failed to listen"]);
 

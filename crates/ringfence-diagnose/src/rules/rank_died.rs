@@ -15,7 +15,7 @@ pub static RULE: Rule = Rule {
 /// ringfence's peers see a process go, though not why.
 static SEEN_GONE: Signs = Signs::proof(&[
     "rank {#rank} ({member}) exited or was killed before",
-    "rank {#rank} ({member}) closed its communicator before",
+    "rank {#rank} ({member}) closed its communicator ",
 ])
 .about(About::Other);
 

@@ -6,7 +6,7 @@ pub static RULE: Rule = Rule {
     reason: "A rank advertised an address that its peers cannot reach, or was told to use an interface that it lacks.",
     fix: "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME on each host to the interface that joins the hosts \
           (`ip route get PEER` names it), and let no host's name resolve to 127.x in /etc/hosts.",
-    signs: &[&NO_INTERFACE, &ADVERTISED, &UNREACHED, &LOOPBACK, &MESH_FAILED],
+    signs: &[&NO_INTERFACE, &ADVERTISED, &UNREACHED, &LOOPBACK, &MESH_FAILED, &NO_LINK],
     judge,
 };
 
@@ -17,6 +17,7 @@ static NO_INTERFACE: Signs = Signs::proof(&[
     "No interface found in the same subnet",
     "Unable to find address for",
     "Unable to find interface for",
+    "several hosts, but no interface",
 ]);
 
 pub static ADVERTISED: Signs = Signs::fact(&[
@@ -37,6 +38,10 @@ static UNREACHED: Signs = Signs::hint(&[
     "connect: {why}, remote=[{address}]",
     "connect(fd={#}, dest_addr={address}:{#}) failed: {why..}",
 ]);
+
+/// ringfence tried every address of a peer. Either end may be at fault.
+static NO_LINK: Signs =
+    Signs::proof(&[") cannot reach another host of the job", "the link {}) cannot be made"]);
 
 static LOOPBACK: Signs = Signs::hint(&["Using the loopback address as fallback"]);
 static MESH_FAILED: Signs =
@@ -73,6 +78,7 @@ fn judge(job: &Job<'_>) -> Option<Finding> {
     job.find(Weight::Environment, &NO_INTERFACE)
         .or_else(|| Some(job.find(weight, &LOOPBACK)?.citing(job, [*failures.first()?])))
         .or_else(|| bad_address(job, weight, &unreached))
+        .or_else(|| Finding::quoting(job, Weight::Inferred, &job.standing(&NO_LINK)))
 }
 
 fn bad_address<'j>(job: &Job<'j>, weight: Weight, unreached: &[&'j Sighting]) -> Option<Finding> {
