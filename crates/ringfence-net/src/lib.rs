@@ -7,6 +7,7 @@ mod cost;
 mod fabric;
 mod network;
 mod os;
+mod projection;
 mod rendezvous;
 mod roster;
 mod settings;
@@ -18,9 +19,24 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use cost::Link;
 pub use network::{Joined, Network, Transport};
 pub use os::interfaces::Choice;
+pub use projection::Projection;
 pub use rendezvous::{Invitation, Venue};
 pub use settings::{Carrier, Settings};
 pub use wire::frame;
+
+/// For fuzzing: how many frames of each protocol `stream` starts with, if it comes in such pieces.
+pub fn count_frames(stream: &[u8], piece: usize) -> [usize; 3] {
+    fn count<T: serde::de::DeserializeOwned>(stream: &[u8], piece: usize) -> usize {
+        let (mut decoder, mut frames) = (frame::Decoder::default(), 0);
+        for bytes in stream.chunks(piece) {
+            decoder.feed(bytes);
+            frames += std::iter::from_fn(|| decoder.take::<T>().ok().flatten()).count();
+        }
+        frames
+    }
+    [count::<rendezvous::Up>, count::<rendezvous::Down>, count::<fabric::Notice>]
+        .map(|count| count(stream, piece))
+}
 
 /// No state behind these locks is left half changed by a panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -39,7 +39,7 @@ impl Team {
         }
     }
 
-    fn rank_of(self, layout: &Layout, member: usize) -> usize {
+    pub fn rank_of(self, layout: &Layout, member: usize) -> usize {
         match self {
             Self::Host => layout.neighbours()[member],
             Self::World => member,

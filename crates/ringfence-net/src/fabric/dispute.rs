@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ringfence_proto::{Error, Fingerprint, Member, compare_calls};
+use ringfence_proto::{Error, ErrorKind, Fingerprint, Member, compare_calls};
 use serde::{Deserialize, Serialize};
 
 /// How long a verdict waits for ranks that have not entered the call.
@@ -71,6 +71,11 @@ impl Dispute {
         }
         let (heard, calls): (Vec<_>, Vec<_>) =
             self.calls.iter().map(|(&rank, call)| (members[rank].clone(), *call)).unzip();
-        compare_calls(number, &calls, &heard)
+        compare_calls(number, &calls, &heard).or_else(|| {
+            let text = format!(
+                "call {number}: all ranks made the same call, but a message of it was garbled"
+            );
+            (heard.len() == members.len()).then(|| Error::new(ErrorKind::System, [], text))
+        })
     }
 }

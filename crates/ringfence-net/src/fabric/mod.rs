@@ -19,6 +19,7 @@ use ringfence_proto::Member;
 pub use self::dispute::Entry;
 pub use self::hub::Hub;
 use self::links::State;
+pub use self::notices::Notice;
 pub use self::peers::NetPeers;
 pub use self::tcp::TcpPipes;
 use crate::roster::Roster;

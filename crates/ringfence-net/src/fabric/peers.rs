@@ -1,5 +1,6 @@
 //! What the progress engine asks of a fabric.
 
+use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use crate::wire::frame::Purpose;
 const MOST_WATCHED: usize = 256;
 /// How long data may take to follow the news that its sender has gone.
 const DRAIN: Duration = Duration::from_millis(500);
+/// How long after a data connection's end its control line must have ended too.
+const RESET: Duration = Duration::from_secs(3);
 
 pub struct NetPeers {
     pub fabric: Arc<Fabric>,
@@ -39,18 +42,23 @@ impl NetPeers {
         is_complete || now().saturating_sub(since) >= DRAIN
     }
 
-    fn check_links(&self, state: &mut State) {
-        let broken = state.links.iter_mut().find_map(|(&peer, link)| {
-            let silence = link.control.open()?.socket.silence();
-            if silence >= SILENCE {
-                return Some((peer, format!("has been silent for {silence:.1?}")));
-            }
-            // The control line would have ended by now, had the peer's process.
-            let broke = link.streams().filter_map(|stream| stream.broke()).min();
-            let broke = broke.or_else(|| self.ucx.as_ref()?.broke(peer))?;
-            (now().saturating_sub(broke) >= 4 * DRAIN).then(|| (peer, "was reset".to_owned()))
-        });
-        if let Some((peer, what)) = broken {
+    /// What is wrong with a link whose peer is not known to have gone.
+    fn trouble(&self, peer: usize, link: &mut Link) -> Option<String> {
+        let silence = link.control.open()?.socket.silence();
+        if silence >= SILENCE {
+            return Some(format!("has been silent for {silence:.1?}"));
+        }
+        // The control line would have ended by now, had the peer's process.
+        let broke = link.streams().filter_map(|stream| stream.broke()).min();
+        let broke = broke.or_else(|| self.ucx.as_ref()?.broke(peer))?;
+        (now().saturating_sub(broke) >= RESET).then(|| "was reset".to_owned())
+    }
+
+    fn check_links(&self, state: &mut State, peers: impl RangeBounds<usize>) {
+        let mut links = state.links.range_mut(peers);
+        if let Some((peer, what)) =
+            links.find_map(|(&peer, link)| Some((peer, self.trouble(peer, link)?)))
+        {
             let cause = self.fabric.cut(state, peer, &what);
             self.fabric.fail(state, cause);
         }
@@ -97,6 +105,7 @@ impl Peers for NetPeers {
         if let Some(index) = fabric.index_in_island(rank) {
             return fabric.island.absence(index);
         }
+        self.check_links(state, rank..=rank);
         let link = state.links.get_mut(&rank)?;
         link.gone.filter(|_| self.has_drained(rank, link))
     }
@@ -114,7 +123,7 @@ impl Peers for NetPeers {
         let (awaits, entry) = (end.unwrap_or(self.fabric.rank), state.dispute.own);
         if let Some(life) = state.pulse.due((entry.number, awaits), now) {
             state.flood(&Notice::Pulse { awaits, life, entry });
-            self.check_links(state);
+            self.check_links(state, ..);
         }
     }
 

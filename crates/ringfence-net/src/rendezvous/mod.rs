@@ -17,13 +17,14 @@ mod venue;
 use std::time::Duration;
 
 use ringfence_host::{Application, Patience, Token};
-use ringfence_proto::{Error, Member, Result};
+use ringfence_proto::{Error, ErrorKind, Member, Result};
 use serde::{Deserialize, Serialize};
 
 pub use self::venue::Venue;
+use crate::cost::Link;
 use crate::roster::{Card, Contact, Roster};
 use crate::settings::Settings;
-use crate::wire::frame::{Hello, Purpose, Version};
+use crate::wire::frame::{self, Decoder, Hello, Purpose, Version};
 
 /// How long a blocked rank goes without checking its deadline and its interrupt.
 pub const TICK: Duration = Duration::from_millis(20);
@@ -44,7 +45,7 @@ impl Invitation<'_> {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Applicant {
+pub struct Applicant {
     /// Random, to tell two that claim one rank apart.
     ticket: u64,
     /// Without its list of ranks, which would make the root's work quadratic.
@@ -59,7 +60,7 @@ impl Applicant {
 
 /// Toward the root.
 #[derive(Clone, Serialize, Deserialize)]
-enum Up {
+pub enum Up {
     /// Where a delegate takes the roster.
     Relay(Contact),
     Apply(Applicant),
@@ -71,7 +72,7 @@ enum Up {
 
 /// Away from the root.
 #[derive(Clone, Serialize, Deserialize)]
-enum Down {
+pub enum Down {
     /// Whom to blame if this connection breaks.
     Sender(Member),
     Refused {
@@ -101,4 +102,35 @@ pub fn meet(
     application.settings.insert(0, ("the number of ranks".to_owned(), size.to_string()));
     let ticket = u64::from_le_bytes(ringfence_host::random()?);
     node::Node::new(invitation, Applicant { ticket, application }, size, card).run()
+}
+
+/// Does all that the root of such a job would, less its system calls, and takes in the roster.
+pub fn rehearse(hosts: usize, ranks_per_host: usize) -> Result<Roster> {
+    let (mut register, mut decoder) =
+        (register::Register::new(hosts * ranks_per_host), Decoder::default());
+    for rank in 0..hosts * ranks_per_host {
+        let (host, application) =
+            ((rank / ranks_per_host) as u32, Application::new(rank, Vec::new(), None)?);
+        let contact = Contact { addresses: vec![host.to_be_bytes().into()], port: rank as u16 };
+        let applicant = Applicant { ticket: rank as u64, application };
+        let mut stream = Vec::new();
+        frame::encode(&Up::Apply(applicant), &mut stream);
+        frame::encode(&Up::Card(rank, Card { contact, ..Card::default() }), &mut stream);
+        decoder.feed(&stream);
+        while let Ok(Some(message)) = decoder.take() {
+            match message {
+                Up::Apply(applicant) => drop(register.admit(applicant, host)?),
+                Up::Card(rank, card) => register.file(rank, card),
+                _ => {}
+            }
+        }
+    }
+    let (roster, mut stream) =
+        (Down::Roster(register.roster(|_| Link::LOOPBACK)?, Vec::new()), Vec::new());
+    (1..ranks_per_host + relay::FAN_OUT).for_each(|_| frame::encode(&roster, &mut stream));
+    decoder.feed(&stream);
+    match decoder.take() {
+        Ok(Some(Down::Roster(roster, _))) => Ok(roster),
+        _ => Err(Error::new(ErrorKind::InvalidArgument, [], "the job is too large for a roster")),
+    }
 }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringfence_host::{Absence, refused};
+use ringfence_host::{Absence, Token, refused};
 use ringfence_proto::{Error, ErrorKind, Member, Result};
 use rustix::event::PollFd;
 
@@ -165,7 +165,12 @@ impl<'a> Node<'a> {
     /// Becomes the host's delegate, or else applies to it.
     fn find_delegate(&mut self) -> Result<()> {
         let (user, token) = (rustix::process::geteuid().as_raw(), self.invitation.token);
-        let name = format!("ringfence-{user}-{:016x}-delegate", token.name);
+        // Two jobs may share this host and a token, and differ only in where they meet.
+        let place = match self.invitation.venue {
+            Venue::RankZero { host, .. } => Token::from_text(host).name,
+            _ => 0,
+        };
+        let name = format!("ringfence-{user}-{:016x}-delegate", token.name ^ place);
         match Door::local(&name) {
             Ok(door) => {
                 (self.local_door, self.parent, self.arrivals) = (Some(door), Parent::None, 1);

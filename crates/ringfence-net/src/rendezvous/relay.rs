@@ -10,7 +10,7 @@ use crate::os::socket::wait;
 use crate::roster::{Contact, Roster};
 use crate::wire::{Dial, Line};
 
-const FAN_OUT: usize = 4;
+pub const FAN_OUT: usize = 4;
 /// The receiver is known to be waiting, so a delay means a broken network.
 const LIMIT: Duration = Duration::from_secs(10);
 

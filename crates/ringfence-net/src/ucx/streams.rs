@@ -130,7 +130,7 @@ mod tests {
         let mut ports =
             HashMap::from([0, 1].map(|rank| ((token.name, rank), Port::new(token, rank as usize))));
         let data: Vec<u8> = (0..3 * WINDOW).map(|index| (index % 251) as u8).collect();
-        let (mut sent, mut received, mut bursts) = (0, Vec::new(), 0);
+        let (mut sent, mut received, mut bursts) = (0, Vec::<u8>::new(), 0);
         while received.len() < data.len() {
             let (sender, mut burst) = (ports.get_mut(&(token.name, 0)).unwrap(), Vec::new());
             while sent < data.len()
