@@ -237,8 +237,8 @@ impl Program {
         }
         let end = (destination.index + size) as u32;
         let grown = end.saturating_sub(self.length(destination.rank, destination.buffer));
-        self.chunks += u64::from(grown) + if reduces { size as u64 } else { 0 };
-        if self.transfers.len() == MAX_STEPS / 2 || self.chunks > MAX_CHUNKS {
+        let chunks = self.chunks + u64::from(grown) + if reduces { size as u64 } else { 0 };
+        if self.transfers.len() == MAX_STEPS / 2 || chunks > MAX_CHUNKS {
             let message = format!(
                 "the program has over {} transfers, or over {MAX_CHUNKS} chunks and sums",
                 MAX_STEPS / 2
@@ -250,6 +250,7 @@ impl Program {
             ));
         }
 
+        self.chunks = chunks;
         self.transfers.push(Transfer { source, destination, ..transfer });
         let first_sum = self.header.ranks * self.header.lengths[0];
         for offset in 0..size {

@@ -30,7 +30,7 @@ from ringfence.lang.collectives import (
 from ringfence.lang.topologies import fully_connected
 
 EXAMPLES = ROOT / "examples" / "schedules"
-ISSUE_39 = ROOT.parent / "shared" / "msccl" / "issue39.py"
+OUTSIDE = ROOT.parent / "shared" / "msccl" / "issue39.py"
 IN, OUT = Buffer.input, Buffer.output
 
 
@@ -235,11 +235,11 @@ def test_the_tutorial_program_runs_and_its_mistake_is_reported_as_shown(tmp_path
     assert report in tutorial
 
 
-@pytest.mark.skipif(not ISSUE_39.exists(), reason=f"there is no {ISSUE_39}")
+@pytest.mark.skipif(not OUTSIDE.exists(), reason=f"there is no {OUTSIDE}")
 @pytest.mark.parametrize("gpus", [4, 8, 16])
 @pytest.mark.parametrize("instances", [1, 4])
 @pytest.mark.parametrize("protocol", ["Simple", "LL", "LL128"])
 def test_an_outside_program_runs_unchanged(tmp_path, gpus, instances, protocol):
     schedule = tmp_path / "outside.xml"
-    schedule.write_text(compile_file(ISSUE_39, gpus, instances, "--protocol", protocol).stdout)
+    schedule.write_text(compile_file(OUTSIDE, gpus, instances, "--protocol", protocol).stdout)
     assert_runs_correctly(schedule)
