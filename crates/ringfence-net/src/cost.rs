@@ -59,6 +59,7 @@ impl Link {
         // Members past a power of two send their data ahead, and get the result afterwards.
         let surplus = f64::from(u8::from(!members.is_power_of_two()));
         let detour = self.time(2.0 * surplus, surplus, 2.0 * surplus * bytes, surplus * bytes);
+        let piece = bytes.min(chunk_limit(1) as f64);
         match algorithm {
             Algorithm::OneShot => self.time(1.0, others, others * bytes, others * bytes),
             Algorithm::TwoShot => {
@@ -80,10 +81,10 @@ impl Link {
                 let rounds = levels + surplus;
                 self.time(rounds, rounds, rounds * bytes, 0.0)
             }
-            Algorithm::Chain => {
-                let piece = bytes.min(chunk_limit(1) as f64);
-                self.time(others, others, bytes + (others - 1.0) * piece, 0.0)
+            Algorithm::Tree => {
+                self.time(levels, 2.0 * levels, 2.0 * (bytes + (levels - 1.0) * piece), 0.0)
             }
+            Algorithm::Chain => self.time(others, others, bytes + (others - 1.0) * piece, 0.0),
         }
     }
 
@@ -117,7 +118,7 @@ impl Link {
     pub(crate) fn choose(&self, call: &Call, members: usize, order: Order) -> Shape {
         let choices = match call.kind {
             CallKind::AllReduce => Self::all_reduces(members, order),
-            CallKind::Broadcast => &[Algorithm::Binomial, Algorithm::Chain],
+            CallKind::Broadcast => &[Algorithm::Binomial, Algorithm::Tree, Algorithm::Chain],
             _ => &[Algorithm::OneShot],
         };
         let bytes = call.count as usize * call.dtype.size();

@@ -48,7 +48,7 @@ impl Projection {
         Ok(Self { layout, link, wire_per_byte, partners: BTreeSet::new() })
     }
 
-    /// Of the calls so far: a data connection and a control line to each partner, and the neighbours' lines.
+    /// At most, for the calls so far: a data connection and a control line to each partner, and the neighbours' lines.
     pub fn connections(&self) -> usize {
         let lines = self.partners.iter().copied().chain(neighbours(0, self.layout.size()));
         self.partners.len() + lines.collect::<BTreeSet<_>>().len()

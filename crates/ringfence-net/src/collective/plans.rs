@@ -41,6 +41,8 @@ pub enum Algorithm {
     Halving,
     /// Broadcast that doubles the senders in each round.
     Binomial,
+    /// Broadcast down a binary tree, whose members pass on twice the data however many there are.
+    Tree,
     /// Broadcast along a line, which windows turn into a pipeline.
     Chain,
 }
@@ -53,6 +55,7 @@ impl Algorithm {
             Self::Doubling => "doubling",
             Self::Halving => "halving",
             Self::Binomial => "binomial",
+            Self::Tree => "tree",
             Self::Chain => "chain",
         }
     }
@@ -123,6 +126,7 @@ impl Shape {
             (Algorithm::Binomial, _) => {
                 builder.broadcast(root, |member| member - (1 << member.ilog2()))
             }
+            (Algorithm::Tree, _) => builder.broadcast(root, |member| (member - 1) / 2),
             (Algorithm::Chain, _) => builder.broadcast(root, |member| member - 1),
         };
         let (name, root) = (algorithm.name().to_owned(), collective.is_rooted().then_some(root));
@@ -398,6 +402,7 @@ mod tests {
             (AllReduce, Doubling),
             (AllReduce, Halving),
             (Broadcast, Binomial),
+            (Broadcast, Tree),
             (Broadcast, Chain),
         ];
         let in_ranks = both.clone().map(|kind| (kind, Order::Ranks));
