@@ -30,9 +30,9 @@ pub struct Link {
 }
 
 impl Link {
-    /// Through the kernel's TCP, with no wire.
+    /// Through the kernel's TCP, with no wire, as measured between two cores of a virtual machine.
     pub const LOOPBACK: Self =
-        Self { latency: 1e-6, per_message: 4e-6, per_byte: 0.25e-9, per_folded_byte: 0.04e-9 };
+        Self { latency: 1.5e-6, per_message: 9e-6, per_byte: 0.55e-9, per_folded_byte: 0.08e-9 };
 
     /// From the quickest round trip to the root, and the slowest interface.
     pub(crate) fn estimate(round_trip: Option<Duration>, seats: &[Seat]) -> Self {

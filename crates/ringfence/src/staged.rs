@@ -182,8 +182,8 @@ impl Stager {
     }
 
     fn wait_for_room(&self, engine: &Engine) -> Result<()> {
-        while lock(&self.state).jobs.iter().map(|job| job.block.bytes).sum::<usize>() > MOST_PINNED
-        {
+        let taken = |job: &Job| if job.block.is_released() { 0 } else { job.block.bytes };
+        while lock(&self.state).jobs.iter().map(taken).sum::<usize>() > MOST_PINNED {
             if (engine.interrupt)() {
                 engine.fail_here(ErrorKind::Aborted, "was interrupted");
             }

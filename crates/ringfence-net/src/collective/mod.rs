@@ -73,8 +73,7 @@ impl<P: Pipes> NetCollectives<P> {
             ),
             inquiry: Inquiry::default(),
             has_schedules,
-            // Joining is call 0.
-            entry: Entry { number: u64::MAX, ..Entry::default() },
+            entry: Entry::default(),
             prepared: None,
             phase: Phase::Running,
         }

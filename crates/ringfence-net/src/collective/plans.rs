@@ -80,13 +80,15 @@ impl Shape {
     pub fn verified(self) -> Result<Arc<Verified>> {
         static KNOWN: PerProcess<Mutex<HashMap<Shape, Arc<Verified>>>> = PerProcess::new();
         let Ok(known) = KNOWN.get_or_try_init(|| Ok::<_, Infallible>(Mutex::default()));
-        if let Some(plan) = lock(known).get(&self) {
+        // Held throughout, so that ranks which are threads do not each make the same proof.
+        let mut known = lock(known);
+        if let Some(plan) = known.get(&self) {
             return Ok(plan.clone());
         }
         let plan = Arc::new(self.prove().map_err(|why| {
             Error::new(ErrorKind::Configuration, [], format!("no plan for {self:?}: {why}"))
         })?);
-        lock(known).insert(self, plan.clone());
+        known.insert(self, plan.clone());
         Ok(plan)
     }
 

@@ -14,10 +14,17 @@ use serde::{Deserialize, Serialize};
 const ADJOURNMENT: Duration = Duration::from_secs(2);
 
 /// A collective call, and its place among the communicator's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub number: u64,
     pub fingerprint: Fingerprint,
+}
+
+/// What comes before call 0, which is the join.
+impl Default for Entry {
+    fn default() -> Self {
+        Self { number: u64::MAX, fingerprint: Fingerprint::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -77,5 +84,18 @@ impl Dispute {
             );
             (heard.len() == members.len()).then(|| Error::new(ErrorKind::System, [], text))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_has_yet_to_enter_a_call_does_not_dispute_it() {
+        let (mut dispute, join) = (Dispute::default(), Entry { number: 0, fingerprint: [9, 0, 0] });
+        assert!(!dispute.differs_from(join));
+        dispute.own = Entry { fingerprint: [8, 0, 0], ..join };
+        assert!(dispute.differs_from(join) && !dispute.differs_from(Entry { number: 1, ..join }));
     }
 }

@@ -1,22 +1,23 @@
 //! One rank's part in the rendezvous. A follower has a parent, the root has children, and any
 //! other delegate has both.
 
+mod parent;
+
 use std::time::{Duration, Instant};
 
-use ringfence_host::{Absence, Token, refused};
+use ringfence_host::{Absence, refused};
 use ringfence_proto::{Error, ErrorKind, Member, Result};
 use rustix::event::PollFd;
 
 use super::register::Register;
-use super::search::{Search, check_version};
-use super::{Applicant, Down, Invitation, TICK, Up, Venue, relay};
+use super::search::Search;
+use super::{Applicant, Down, Invitation, TICK, Up, relay};
 use crate::cost::Link;
-use crate::os::interfaces::{Interfaces, network_stack};
-use crate::os::socket::{Socket, wait};
+use crate::os::socket::wait;
 use crate::roster::{Card, Contact, Roster};
 use crate::settings::Carrier;
 use crate::wire::frame::{Purpose, Verdict, Version};
-use crate::wire::{Dial, Door, Line, Target, Visitor};
+use crate::wire::{Dial, Door, Line, Visitor};
 
 /// Most one-host jobs have met by then, and so never touch the network.
 const HEAD_START: Duration = Duration::from_millis(5);
@@ -151,89 +152,6 @@ impl<'a> Node<'a> {
 
     fn blame(&self, cause: &Error) -> Error {
         self.own.application.blame(cause)
-    }
-
-    fn find_parent(&mut self) -> Result<()> {
-        match self.parent {
-            Parent::Connected(..) | Parent::Done => Ok(()),
-            _ if self.local_door.is_none() => self.find_delegate(),
-            _ if self.began.elapsed() < HEAD_START || self.register.is_full() => Ok(()),
-            _ => self.find_root(),
-        }
-    }
-
-    /// Becomes the host's delegate, or else applies to it.
-    fn find_delegate(&mut self) -> Result<()> {
-        let (user, token) = (rustix::process::geteuid().as_raw(), self.invitation.token);
-        // Two jobs may share this host and a token, and differ only in where they meet.
-        let place = match self.invitation.venue {
-            Venue::RankZero { host, .. } => Token::from_text(host).name,
-            _ => 0,
-        };
-        let name = format!("ringfence-{user}-{:016x}-delegate", token.name ^ place);
-        match Door::local(&name) {
-            Ok(door) => {
-                (self.local_door, self.parent, self.arrivals) = (Some(door), Parent::None, 1);
-                return self.register.admit(self.own.clone(), 0).map(drop);
-            }
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
-            Err(error) => return Err(self.blame(&refused("listen for the other ranks")(error))),
-        }
-        if matches!(self.parent, Parent::None) {
-            let hello = self.invitation.hello(self.own.member().rank);
-            self.parent = Parent::Dialling(Dial::new(hello, [Target::Local(name)]));
-        }
-        let Parent::Dialling(dial) = &mut self.parent else { return Ok(()) };
-        let Some(socket) = dial.advance() else {
-            let checked = dial.setbacks().try_for_each(check_version);
-            return checked.map_err(|cause| self.blame(&cause));
-        };
-        self.parent = Parent::Connected(Line::new(socket), None);
-        self.send_up(&Up::Apply(self.own.clone()));
-        Ok(())
-    }
-
-    /// Becomes the root, or else goes on looking for it.
-    fn find_root(&mut self) -> Result<()> {
-        let Invitation { venue, settings, .. } = self.invitation;
-        let own_venue = match venue {
-            _ if self.outer_door.is_some() => return Ok(()),
-            Venue::ThisHost => return Ok(()),
-            Venue::Maker { stack, contact } => (*stack == network_stack())
-                .then(|| (settings.binding(&contact.addresses), contact.port)),
-            Venue::RankZero { port, .. } => self.register.has(0).then_some((None, *port)),
-        };
-        if let Some((addresses, port)) = own_venue {
-            self.parent = Parent::None;
-            // Only a job with other hosts needs the port, and it may yet come free.
-            match Door::open(addresses, port) {
-                Ok(door) => self.outer_door = Some(door),
-                Err(error) => self.remark(format!("cannot listen on port {port}: {error}")),
-            }
-            return Ok(());
-        }
-        if matches!(self.parent, Parent::None) {
-            let hello = self.invitation.hello(self.own.member().rank);
-            self.parent = Parent::Searching(Box::new(Search::new(venue, hello)));
-        }
-        let Parent::Searching(search) = &mut self.parent else { return Ok(()) };
-        match search.advance(self.register.present()) {
-            Ok(found) => found.map_or(Ok(()), |socket| self.report_to_root(socket)),
-            Err(cause) => Err(self.blame(&cause)),
-        }
-    }
-
-    fn report_to_root(&mut self, socket: Socket) -> Result<()> {
-        let (mut line, settings) = (Line::new(socket), self.invitation.settings);
-        self.register.applicants().for_each(|applicant| line.send(&Up::Apply(applicant.clone())));
-        self.parent = Parent::Connected(line, None);
-        let addresses = settings.addresses(&Interfaces::of_this_host());
-        let (port, door) = Door::open(settings.binding(&addresses), 0)
-            .and_then(|door| Ok((door.port()?, door)))
-            .map_err(|error| self.blame(&refused("listen for the other hosts")(error)))?;
-        self.outer_door = Some(door);
-        self.send_up(&Up::Relay(Contact { addresses, port }));
-        Ok(())
     }
 
     fn remark(&mut self, text: String) {

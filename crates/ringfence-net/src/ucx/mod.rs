@@ -155,7 +155,7 @@ impl Worker {
     pub fn open(self: &Arc<Self>, roster: Arc<Roster>, rank: usize) -> Arc<UcxPort> {
         let name = (roster.token.name, rank as u32);
         lock(&self.state).ports.insert(name, Port::new(roster.token, rank));
-        Arc::new(UcxPort { worker: self.clone(), roster, name })
+        Arc::new(UcxPort { worker: self.clone(), roster, name, opened: now() })
     }
 }
 
@@ -173,6 +173,7 @@ pub struct UcxPort {
     worker: Arc<Worker>,
     roster: Arc<Roster>,
     name: PortName,
+    opened: Duration,
 }
 
 impl UcxPort {
@@ -187,8 +188,13 @@ impl UcxPort {
 
     /// When the connection with `peer` failed.
     pub fn broke(&self, peer: usize) -> Option<Duration> {
-        let state = lock(&self.worker.state);
-        if state.failed.is_empty() { None } else { state.failed.get(&self.endpoint(peer)).copied() }
+        self.failure(&lock(&self.worker.state), peer)
+    }
+
+    /// One from before this port opened lost nothing of it, and the connection may be made again.
+    fn failure(&self, state: &State, peer: usize) -> Option<Duration> {
+        let failed = (!state.failed.is_empty()).then(|| state.failed.get(&self.endpoint(peer)))?;
+        failed.copied().filter(|&when| when >= self.opened)
     }
 
     pub fn before_sleep(&self) {
@@ -246,10 +252,12 @@ impl UcxPipes {
         peer: usize,
         (message, header_bytes): Outgoing,
     ) -> Result<()> {
+        let is_new = !self.endpoints.contains_key(&peer);
+        let has_failed = is_new && self.port.failure(state, peer).is_some();
         let Some(messenger) = &mut state.messenger else { return Ok(()) };
-        if !self.endpoints.contains_key(&peer) {
+        if is_new {
             let (endpoint, members) = (self.port.endpoint(peer), &self.fabric.members);
-            if !state.failed.contains_key(&endpoint) {
+            if !has_failed {
                 messenger.connect(endpoint, &self.port.roster.seats[peer].card.ucx).map_err(
                     |why| {
                         let text = format!(

@@ -37,6 +37,16 @@ fn shell(namespace: &File, script: &str) {
     assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
+/// Ranks that are threads share one process's limit.
+fn allow_all_descriptors() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call reads or writes that one struct.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+    }
+}
+
 /// Host `n` has `eth0` at `10.77.0.n+1`, plugged into `port<n>` of a switch.
 pub struct Cluster {
     switch: Option<File>,
@@ -55,6 +65,7 @@ impl Cluster {
             skip("it needs iproute2, nftables and the right to create network namespaces");
             return None;
         };
+        allow_all_descriptors();
         shell(&switch, "ip link add switch up type bridge");
         let cluster = Self {
             switch: Some(switch),

@@ -8,7 +8,7 @@ use ringfence_proto::digest;
 
 use crate::cluster::{Cluster, has_ucx, launched};
 use crate::common::case::{Case, sample};
-use crate::common::{assert_passed, checked_sum, options, processes};
+use crate::common::{assert_passed, checked_sum, options, processes, skip};
 
 /// Each collective once, with blocks of `count` elements.
 fn each_collective(count: usize, dtype: DataType) -> impl Iterator<Item = Case> {
@@ -47,9 +47,9 @@ fn every_collective_is_right_however_ranks_fall_on_hosts() {
 fn calls_of_many_slices_and_windows_are_right() {
     let Some(cluster) = Cluster::new(3) else { return };
     cluster.run(&[0, 1, 0, 1, 1], |world| checked_sum(&world, 1_200_007).unwrap());
-    for hosts in [&[0, 0, 1][..], &[0, 1, 2]] {
+    for (hosts, count) in [(&[0, 0, 1][..], 66_003), (&[0, 1], 140_003)] {
         cluster.run(hosts, |world| {
-            each_collective(70_003, DataType::F64).for_each(|case| case.run_on(&world, hosts))
+            each_collective(count, DataType::F64).for_each(|case| case.run_on(&world, hosts))
         });
     }
 }
@@ -65,6 +65,27 @@ fn collectives_are_right_on_64_ranks_over_8_hosts_and_on_more() {
             checked_sum(&world, 40_001).unwrap();
         });
     }
+}
+
+/// No plan here has each host talk to every other, and partial sums travel as `f32`.
+#[test]
+fn collectives_are_right_on_more_hosts_than_talk_directly() {
+    let limit = std::fs::read_to_string("/proc/sys/net/ipv4/neigh/default/gc_thresh3");
+    if limit.is_ok_and(|limit| limit.trim().parse().is_ok_and(|entries: usize| entries < 4096)) {
+        return skip("it needs net.ipv4.neigh.default.gc_thresh3 of at least 4096");
+    }
+    let (Some(cluster), hosts) = (Cluster::new(66), Vec::from_iter(0..66)) else { return };
+    cluster.run(&hosts, |world| {
+        let staged = each_collective(3, DataType::Bf16)
+            .filter(|case| case.kind.reduces() || case.kind == CallKind::AllGather);
+        staged.for_each(|case| case.run_on(&world, &hosts));
+        let (mut data, root) = (vec![bf16::from_f32(world.rank() as f32); 30_003], 7);
+        world.all_reduce(&mut data, ReduceOp::Average).unwrap();
+        assert!(data.iter().all(|mean| mean.to_f32() == 32.5));
+        let mut bytes = vec![world.rank() as u8; 1 << 20];
+        world.broadcast(&mut bytes, root).unwrap();
+        assert!(bytes == vec![root as u8; 1 << 20]);
+    });
 }
 
 #[test]

@@ -1,0 +1,97 @@
+//! How a rank finds its place: as a follower, a delegate or the root.
+
+use ringfence_host::{Token, refused};
+use ringfence_proto::Result;
+
+use super::{HEAD_START, Node, Parent};
+use crate::os::interfaces::{Interfaces, network_stack};
+use crate::os::socket::Socket;
+use crate::rendezvous::search::{Search, check_version};
+use crate::rendezvous::{Invitation, Up, Venue};
+use crate::roster::Contact;
+use crate::wire::{Dial, Door, Line, Target};
+
+impl Node<'_> {
+    pub(super) fn find_parent(&mut self) -> Result<()> {
+        match self.parent {
+            Parent::Connected(..) | Parent::Done => Ok(()),
+            _ if self.local_door.is_none() => self.find_delegate(),
+            _ if self.began.elapsed() < HEAD_START || self.register.is_full() => Ok(()),
+            _ => self.find_root(),
+        }
+    }
+
+    /// Becomes the host's delegate, or else applies to it.
+    fn find_delegate(&mut self) -> Result<()> {
+        let (user, token) = (rustix::process::geteuid().as_raw(), self.invitation.token);
+        // Two jobs may share this host and a token, and differ only in where they meet.
+        let place = match self.invitation.venue {
+            Venue::RankZero { host, .. } => Token::from_text(host).name,
+            _ => 0,
+        };
+        let name = format!("ringfence-{user}-{:016x}-delegate", token.name ^ place);
+        match Door::local(&name) {
+            Ok(door) => {
+                (self.local_door, self.parent, self.arrivals) = (Some(door), Parent::None, 1);
+                return self.register.admit(self.own.clone(), 0).map(drop);
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(self.blame(&refused("listen for the other ranks")(error))),
+        }
+        if matches!(self.parent, Parent::None) {
+            let hello = self.invitation.hello(self.own.member().rank);
+            self.parent = Parent::Dialling(Dial::new(hello, [Target::Local(name)]));
+        }
+        let Parent::Dialling(dial) = &mut self.parent else { return Ok(()) };
+        let Some(socket) = dial.advance() else {
+            let checked = dial.setbacks().try_for_each(check_version);
+            return checked.map_err(|cause| self.blame(&cause));
+        };
+        self.parent = Parent::Connected(Line::new(socket), None);
+        self.send_up(&Up::Apply(self.own.clone()));
+        Ok(())
+    }
+
+    /// Becomes the root, or else goes on looking for it.
+    fn find_root(&mut self) -> Result<()> {
+        let Invitation { venue, settings, .. } = self.invitation;
+        let own_venue = match venue {
+            _ if self.outer_door.is_some() => return Ok(()),
+            Venue::ThisHost => return Ok(()),
+            Venue::Maker { stack, contact } => (*stack == network_stack())
+                .then(|| (settings.binding(&contact.addresses), contact.port)),
+            Venue::RankZero { port, .. } => self.register.has(0).then_some((None, *port)),
+        };
+        if let Some((addresses, port)) = own_venue {
+            self.parent = Parent::None;
+            // Only a job with other hosts needs the port, and it may yet come free.
+            match Door::open(addresses, port) {
+                Ok(door) => self.outer_door = Some(door),
+                Err(error) => self.remark(format!("cannot listen on port {port}: {error}")),
+            }
+            return Ok(());
+        }
+        if matches!(self.parent, Parent::None) {
+            let hello = self.invitation.hello(self.own.member().rank);
+            self.parent = Parent::Searching(Box::new(Search::new(venue, hello)));
+        }
+        let Parent::Searching(search) = &mut self.parent else { return Ok(()) };
+        match search.advance(self.register.present()) {
+            Ok(found) => found.map_or(Ok(()), |socket| self.report_to_root(socket)),
+            Err(cause) => Err(self.blame(&cause)),
+        }
+    }
+
+    fn report_to_root(&mut self, socket: Socket) -> Result<()> {
+        let (mut line, settings) = (Line::new(socket), self.invitation.settings);
+        self.register.applicants().for_each(|applicant| line.send(&Up::Apply(applicant.clone())));
+        self.parent = Parent::Connected(line, None);
+        let addresses = settings.addresses(&Interfaces::of_this_host());
+        let (port, door) = Door::open(settings.binding(&addresses), 0)
+            .and_then(|door| Ok((door.port()?, door)))
+            .map_err(|error| self.blame(&refused("listen for the other hosts")(error)))?;
+        self.outer_door = Some(door);
+        self.send_up(&Up::Relay(Contact { addresses, port }));
+        Ok(())
+    }
+}
