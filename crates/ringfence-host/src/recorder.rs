@@ -81,7 +81,7 @@ impl Recorder {
     }
 
     /// Records consecutive entries.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, entries: &[Entry]) {
         let (cells, first) = (self.cells(), self.recorded.fetch_add(entries.len() as u64, Relaxed));
         for (index, entry) in (first..).zip(entries) {

@@ -139,15 +139,19 @@ pub fn export(body: impl FnOnce() -> Result) -> Code {
 /// For a function that may also return [`Code::InProgress`].
 #[inline(always)]
 pub fn export_code(body: impl FnOnce() -> Result<Code>) -> Code {
-    contain(body).unwrap_or_else(|failure| failure.record())
+    // Only a code passes through `catch_unwind`, which would copy anything larger slowly.
+    let code = AssertUnwindSafe(|| body().unwrap_or_else(|failure| failure.record()));
+    catch_unwind(code).unwrap_or_else(|_| panicked().record())
 }
 
 /// Turns a panic into a failure.
 #[inline(always)]
 pub fn contain<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| {
-        Err(Failure::new(Code::Internal, "ringfence panicked; the details are on stderr"))
-    })
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(panicked()))
+}
+
+fn panicked() -> Failure {
+    Failure::new(Code::Internal, "ringfence panicked; the details are on stderr")
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

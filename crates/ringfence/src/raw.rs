@@ -26,8 +26,9 @@ impl Communicator {
     /// The request's buffers are valid until then. Nothing else writes them, or reads its output.
     #[inline(always)]
     pub unsafe fn call(&self, request: &Request) -> Result<Receipt> {
+        self.engine.check_open()?;
         // SAFETY: the caller's promises are passed on unchanged.
-        unsafe { self.engine.call(request, self.prepared(request, Mode::Blocking)?) }
+        unsafe { self.engine.call(request, || self.prepared(request, Mode::Blocking)) }
     }
 
     /// Starts a call on host memory, which then goes on unattended.
@@ -79,7 +80,7 @@ impl Communicator {
     }
 
     /// Validates a call, and picks the user's schedule if one serves it.
-    #[inline(always)]
+    #[inline(never)]
     fn prepared(&self, request: &Request, mode: Mode) -> Result<Prepared> {
         self.engine.check_open()?;
         self.plan_for(request, mode).map_err(|why| self.reject(&format!("{}: {why}", request.kind)))

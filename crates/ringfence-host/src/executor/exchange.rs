@@ -139,13 +139,13 @@ pub fn blame_counts(
     let in_all = |rank: &usize| wrong.iter().all(|pair| pair[..2].contains(rank));
     let ends = [from.min(to), from.max(to)];
     let blamed = ends.into_iter().filter(|rank| in_all(rank) || !ends.iter().any(in_all));
-    let text = format!(
+    let blamed: Vec<_> = blamed.map(|index| members[index].rank).collect();
+    let mut text = format!(
         "{call}: {} sends {sends} x {dtype} to {}, which expects {expects}",
         members[from], members[to]
     );
-    Error::new(
-        ErrorKind::Mismatch,
-        blamed.map(|index| members[index].rank).collect::<Vec<_>>(),
-        text,
-    )
+    if let [odd] = blamed[..] {
+        text += &format!("; rank {odd} is in every pair that differs");
+    }
+    Error::new(ErrorKind::Mismatch, blamed, text)
 }

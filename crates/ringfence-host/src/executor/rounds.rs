@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use ringfence_plan::builtin::{Algorithm, Shape};
 use ringfence_plan::{Collective, Placement};
-use ringfence_proto::{Blocks, Call, CallKind, Choice, Fingerprint, Request, Result, Tuning};
+use ringfence_proto::{Blocks, Call, CallKind, Choice, Request, Result, Tuning};
 
 use super::binding::Binding;
 use super::mover::{Mover, Workspace, factor_of};
@@ -65,7 +65,7 @@ pub struct RoundsRun {
     programs: Programs,
     binding: Binding,
     /// The call that `binding` would serve again, wherever its buffers are.
-    bound_for: Option<(Fingerprint, Placement)>,
+    bound_for: Option<(Call, Placement)>,
     direct: bool,
     /// This rank's offer, until the first meeting of a call that is large enough for offers.
     offer: Option<(Offer, Call, Placement)>,
@@ -90,10 +90,14 @@ impl RoundsRun {
         let Prepared { call, placement, .. } = prepared;
         let is_listed = |side: &Blocks| matches!(side, Blocks::Listed(_));
         let repeatable = !is_listed(&request.input) && !is_listed(&request.output);
-        let key = repeatable.then(|| (seat.fingerprint(), *placement));
-        if key.is_none() || key != self.bound_for {
+        if !repeatable
+            || self
+                .bound_for
+                .as_ref()
+                .is_none_or(|(bound, placed)| bound != call || placed != placement)
+        {
             self.bind(seat, request, call, *placement, self.choice(seat.group(), call))?;
-            self.bound_for = key;
+            self.bound_for = repeatable.then_some((*call, *placement));
         }
         if may_go_direct(prepared, seat.group().size()) {
             self.offer = Some((

@@ -58,11 +58,6 @@ impl Seat {
     }
 
     #[inline]
-    pub fn fingerprint(&self) -> Fingerprint {
-        self.fingerprint
-    }
-
-    #[inline]
     pub fn meeting(&self) -> u64 {
         self.meeting
     }
@@ -128,7 +123,9 @@ impl Seat {
                         std::hint::spin_loop();
                     }
                 };
-                self.differs |= theirs != self.fingerprint;
+                // Word by word: comparing the arrays would go through memory.
+                self.differs |=
+                    (0..3).fold(0, |bits, word| bits | theirs[word] ^ self.fingerprint[word]) != 0;
             }
             self.present += 1;
         }

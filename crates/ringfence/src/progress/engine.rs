@@ -11,7 +11,7 @@ use ringfence_proto::Request;
 use ringfence_proto::recording::Mode;
 
 use super::lanes::{CollectiveLane, Finished, Inspection, Job, MessageLane};
-use super::pace::{Idle, Pace};
+use super::pace::{Idle, Pace, Yielding};
 use super::work::{Completion, Receipt, Work};
 use super::{background, lock};
 use crate::bootstrap::Transport;
@@ -51,6 +51,7 @@ pub(crate) struct Engine {
     messages_in_flight: AtomicUsize,
     /// Threads in `wait`. While there are any, the background thread keeps out.
     waiters: AtomicUsize,
+    yielding: Yielding,
 }
 
 impl Engine {
@@ -74,6 +75,7 @@ impl Engine {
             messages: Mutex::new(MessageLane::new(messages)),
             messages_in_flight: AtomicUsize::new(0),
             waiters: AtomicUsize::new(0),
+            yielding: Yielding::default(),
         })
     }
 
@@ -129,27 +131,35 @@ impl Engine {
     /// # Safety
     /// As for [`crate::Communicator::call`].
     #[inline(always)]
-    pub unsafe fn call(self: &Arc<Self>, request: &Request, prepared: Prepared) -> Result<Receipt> {
+    pub unsafe fn call(
+        self: &Arc<Self>,
+        request: &Request,
+        prepare: impl FnOnce() -> Result<Prepared>,
+    ) -> Result<Receipt> {
         if !request.kind.is_point_to_point()
             && self.backlog.load(Relaxed) == 0
             && let Ok(mut lane) = self.collectives.try_lock()
-            && lane.current.is_none()
+            && let CollectiveLane { executor, last_call, current: None, .. } = &mut *lane
         {
+            let prepared = last_call.prepare(request, prepare)?;
             // SAFETY: the caller lends the buffers until this function returns, and the job that
             // takes over an unfinished call ends before that.
             let progress = unsafe {
-                let opened = lane.executor.open(request, &prepared);
-                self.flight.record(request, &prepared, Mode::Blocking);
-                opened.and_then(|()| lane.executor.poll(request, self.spins))
+                let opened = executor.open(request, prepared);
+                self.flight.record(request, prepared, Mode::Blocking);
+                opened.and_then(|()| executor.poll(request, self.spins))
             };
             return match progress {
                 Ok(Progress::Done) => Ok(Receipt::default()),
-                Ok(_) => self.finish_begun(lane, request, prepared),
+                Ok(_) => {
+                    let prepared = prepared.clone();
+                    self.finish_begun(lane, request, prepared)
+                }
                 Err(cause) => Err(self.flight.failed(self.peers.fail(cause))),
             };
         }
         // SAFETY: as above.
-        let completion = unsafe { self.submit(request.clone(), prepared, Mode::Blocking) };
+        let completion = unsafe { self.submit(request.clone(), prepare()?, Mode::Blocking) };
         self.wait(&completion, None)
     }
 
@@ -261,7 +271,7 @@ impl Engine {
             }
             match if moved { None } else { Some(pace.blocked()) } {
                 None => {}
-                Some(Idle::Eager) => std::thread::yield_now(),
+                Some(Idle::Eager) => self.yielding.give_way(&mut pace),
                 Some(Idle::Inspect(now)) => {
                     if (self.interrupt)() {
                         self.fail_here(ErrorKind::Aborted, "was interrupted");

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ringfence_host::{Collectives, Delivery, Messages, Peers, Prepared, Progress};
 use ringfence_proto::{CallKind, Request};
 
+use super::repeat::LastCall;
 use super::work::{Completion, Receipt};
 use crate::{Error, Result};
 
@@ -35,12 +36,13 @@ pub struct CollectiveLane {
     pub executor: Box<dyn Collectives>,
     /// The call that the executor has begun.
     pub current: Option<Job>,
+    pub last_call: LastCall,
     stalled_since: Option<Duration>,
 }
 
 impl CollectiveLane {
     pub fn new(executor: Box<dyn Collectives>) -> Self {
-        Self { executor, current: None, stalled_since: None }
+        Self { executor, current: None, last_call: LastCall::default(), stalled_since: None }
     }
 
     /// Polls the current call, or else begins the `next`. Returns whether anything moved.

@@ -8,6 +8,7 @@ mod background;
 mod engine;
 mod lanes;
 mod pace;
+mod repeat;
 #[cfg(test)]
 mod simulation;
 mod work;

@@ -1,11 +1,15 @@
 //! How a thread passes the time while peers are late.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringfence_host::now;
 
 /// How often a blocked thread looks for dead peers, timeouts and interrupts.
 pub const TICK: Duration = Duration::from_millis(20);
+/// Most sleeps are shorter than this, and then cost no look at all.
+const FIRST_INSPECTION: Duration = Duration::from_millis(2);
 
 pub enum Idle {
     /// Poll again at once.
@@ -19,12 +23,13 @@ pub struct Pace {
     /// How long to stay awake after the last progress, as waking costs tens of microseconds.
     awake: Duration,
     blocked_since: Option<Duration>,
-    next_inspection: Duration,
+    polled_at: Duration,
+    next_inspection: Option<Duration>,
 }
 
 impl Pace {
     pub fn new(awake: Duration) -> Self {
-        Self { awake, blocked_since: None, next_inspection: Duration::ZERO }
+        Self { awake, blocked_since: None, polled_at: Duration::ZERO, next_inspection: None }
     }
 
     pub fn moved(&mut self) {
@@ -42,14 +47,43 @@ impl Pace {
 
     pub fn blocked(&mut self) -> Idle {
         let now = now();
+        self.polled_at = now;
         self.blocked_since.get_or_insert(now);
         if self.blocked_for(now) < self.awake {
-            Idle::Eager
-        } else if now >= self.next_inspection {
-            self.next_inspection = now + TICK;
-            Idle::Inspect(now)
-        } else {
-            Idle::Sleep(self.next_inspection - now)
+            return Idle::Eager;
+        }
+        let next_inspection = self.next_inspection.get_or_insert(now + FIRST_INSPECTION);
+        if now < *next_inspection {
+            return Idle::Sleep(*next_inspection - now);
+        }
+        *next_inspection = now + TICK;
+        Idle::Inspect(now)
+    }
+}
+
+/// Yielding is the quickest way to let a peer run, but if a thread that computes takes the core
+/// instead, it keeps it for a whole time slice. A sleeper is run as soon as it is woken. So after
+/// one slow yield, waiters sleep for a while.
+#[derive(Default)]
+pub struct Yielding {
+    shunned_until_ms: AtomicU64,
+}
+
+impl Yielding {
+    const SLOW: Duration = Duration::from_millis(1);
+    const SHUNNED_FOR: Duration = Duration::from_millis(100);
+    /// How long a waiter that does not yield stays awake.
+    const BRIEFLY: Duration = Duration::from_micros(5);
+
+    pub fn give_way(&self, pace: &mut Pace) {
+        if (pace.polled_at.as_millis() as u64) < self.shunned_until_ms.load(Relaxed) {
+            pace.awake = Self::BRIEFLY;
+            return;
+        }
+        std::thread::yield_now();
+        let now = now();
+        if now.saturating_sub(pace.polled_at) > Self::SLOW {
+            self.shunned_until_ms.store((now + Self::SHUNNED_FOR).as_millis() as u64, Relaxed);
         }
     }
 }

@@ -1,0 +1,120 @@
+//! Programs make the same small call again and again, and checking it would cost as much as making it.
+
+use ringfence_host::Prepared;
+use ringfence_proto::{Blocks, Request};
+
+use crate::Result;
+
+/// All that validating a request, and choosing its plan, depend on.
+#[derive(Clone, Copy)]
+struct Likeness([usize; 5]);
+
+impl Likeness {
+    /// `None` for a request that depends on more.
+    #[inline(always)]
+    fn of(request: &Request) -> Option<Self> {
+        let Request {
+            kind,
+            dtype,
+            op,
+            peer,
+            input: Blocks::Whole(input),
+            output: Blocks::Whole(output),
+            premultiply: None,
+            ..
+        } = *request
+        else {
+            return None;
+        };
+        // At such addresses no valid length overflows, so only the distance between them matters.
+        let is_ordinary = |address: usize| (1..isize::MAX as usize).contains(&address);
+        let tags = kind as usize
+            | (dtype as usize) << 8
+            | (op as usize) << 16
+            | usize::from(peer.is_some()) << 24;
+        let words = [
+            tags,
+            peer.unwrap_or(0),
+            input.count,
+            output.count,
+            output.address.wrapping_sub(input.address),
+        ];
+        (is_ordinary(input.address) && is_ordinary(output.address)).then_some(Self(words))
+    }
+
+    #[inline(always)]
+    fn equals(self, other: Self) -> bool {
+        self.0
+            .iter()
+            .zip(other.0)
+            .fold(0, |differences, (ours, theirs)| differences | ours ^ theirs)
+            == 0
+    }
+}
+
+/// The last blocking collective, as it was prepared.
+#[derive(Default)]
+pub struct LastCall(Option<(Option<Likeness>, Prepared)>);
+
+impl LastCall {
+    #[inline(always)]
+    pub fn prepare(
+        &mut self,
+        request: &Request,
+        afresh: impl FnOnce() -> Result<Prepared>,
+    ) -> Result<&Prepared> {
+        let likeness = Likeness::of(request);
+        let is_alike =
+            matches!((&self.0, likeness), (Some((Some(last), _)), Some(this)) if last.equals(this));
+        Ok(match (&mut self.0, is_alike) {
+            (Some((_, prepared)), true) => prepared,
+            (last, _) => &last.insert((likeness, afresh()?)).1,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringfence_proto::{CallKind, DataType, Factor, Premultiply, ReduceOp, Span};
+
+    use super::*;
+
+    fn request(input: usize, output: usize) -> Request {
+        let [input, output] =
+            [input, output].map(|address| Blocks::Whole(Span { address, count: 8 }));
+        Request { peer: Some(0), ..Request::new(CallKind::Reduce, DataType::F32, input, output) }
+    }
+
+    #[test]
+    fn only_a_call_that_moved_as_a_whole_goes_unchecked() {
+        let is_checked = |second: Request| {
+            let (mut last, mut checks) = (LastCall::default(), 0);
+            for made in [request(1000, 2000), second] {
+                let (call, placement) = request(1000, 2000).validate(0, 2).unwrap();
+                let check = || {
+                    checks += 1;
+                    Ok(Prepared { call, placement, schedule: None })
+                };
+                last.prepare(&made, check).unwrap();
+            }
+            checks == 2
+        };
+        assert!(!is_checked(request(5000, 6000)));
+        let same = || request(1000, 2000);
+        for different in [
+            request(1000, 1004),
+            request(0, 1000),
+            request(usize::MAX - 1003, usize::MAX - 3),
+            Request { kind: CallKind::Broadcast, ..same() },
+            Request { dtype: DataType::I32, ..same() },
+            Request { op: ReduceOp::Max, ..same() },
+            Request { peer: None, ..same() },
+            Request { peer: Some(1), ..same() },
+            Request { premultiply: Some(Premultiply::Value(Factor::Integer(2))), ..same() },
+            Request { input: Blocks::Whole(Span { address: 1000, count: 9 }), ..same() },
+            Request { output: Blocks::Whole(Span { address: 2000, count: 9 }), ..same() },
+        ] {
+            assert!(is_checked(different.clone()), "{different:?}");
+        }
+    }
+}
