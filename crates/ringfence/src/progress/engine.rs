@@ -61,6 +61,7 @@ impl Engine {
             rank: peers.rank(),
             size: peers.members().len(),
             spins: if peers.is_crowded() { 0 } else { SPINS },
+            yielding: Yielding::new(peers.is_crowded()),
             peers,
             group,
             process: Process::get()?,
@@ -75,7 +76,6 @@ impl Engine {
             messages: Mutex::new(MessageLane::new(messages)),
             messages_in_flight: AtomicUsize::new(0),
             waiters: AtomicUsize::new(0),
-            yielding: Yielding::default(),
         })
     }
 

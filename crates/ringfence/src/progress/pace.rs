@@ -64,20 +64,25 @@ impl Pace {
 /// Yielding is the quickest way to let a peer run, but if a thread that computes takes the core
 /// instead, it keeps it for a whole time slice. A sleeper is run as soon as it is woken. So after
 /// one slow yield, waiters sleep for a while.
-#[derive(Default)]
 pub struct Yielding {
     shunned_until_ms: AtomicU64,
+    /// How long a waiter that does not yield stays awake.
+    spin: Duration,
 }
 
 impl Yielding {
     const SLOW: Duration = Duration::from_millis(1);
-    const SHUNNED_FOR: Duration = Duration::from_millis(100);
-    /// How long a waiter that does not yield stays awake.
-    const BRIEFLY: Duration = Duration::from_micros(5);
+    const SHUNNED_FOR: Duration = Duration::from_millis(50);
+
+    pub fn new(crowded: bool) -> Self {
+        // Longer than a peer takes to wake, or two ranks would put each other to sleep in turn.
+        let spin = if crowded { Duration::ZERO } else { Duration::from_micros(100) };
+        Self { shunned_until_ms: AtomicU64::new(0), spin }
+    }
 
     pub fn give_way(&self, pace: &mut Pace) {
         if (pace.polled_at.as_millis() as u64) < self.shunned_until_ms.load(Relaxed) {
-            pace.awake = Self::BRIEFLY;
+            pace.awake = self.spin;
             return;
         }
         std::thread::yield_now();
