@@ -361,21 +361,19 @@ fn size_mismatch(sender: usize, receiver: usize, text: String) -> Error {
 /// # Safety
 /// The range is readable, and nothing writes it, while the slice lives.
 pub unsafe fn bytes_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
-    // SAFETY: the caller promises that the range is readable.
     if bytes == 0 {
-        &[]
-    } else {
-        unsafe { slice::from_raw_parts(with_exposed_provenance(address), bytes) }
+        return &[];
     }
+    // SAFETY: the caller promises that the range is readable.
+    unsafe { slice::from_raw_parts(with_exposed_provenance(address), bytes) }
 }
 
 /// # Safety
 /// The range is writable, and nothing else uses it, while the slice lives.
 pub unsafe fn bytes_at_mut<'a>(address: usize, bytes: usize) -> &'a mut [u8] {
-    // SAFETY: the caller promises that the range is writable and not otherwise in use.
     if bytes == 0 {
-        &mut []
-    } else {
-        unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(address), bytes) }
+        return &mut [];
     }
+    // SAFETY: the caller promises that the range is writable and not otherwise in use.
+    unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(address), bytes) }
 }

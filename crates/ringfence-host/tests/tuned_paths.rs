@@ -110,12 +110,8 @@ fn compare_all(token: &Token, rank: usize, ranks: usize) {
     let application = Application::new(rank, (0..ranks).collect(), None).unwrap();
     let group = Arc::new(join(token, &application, &Patience::new(None, &|| false)).unwrap());
     // SAFETY: the group is new.
-    let mut rank = Rank {
-        rank,
-        ranks,
-        executor: unsafe { Executor::new(group) },
-        shared: Allocation::new(BUFFER_BYTES).unwrap(),
-    };
+    let executor = unsafe { Executor::new(group) };
+    let mut rank = Rank { rank, ranks, executor, shared: Allocation::new(BUFFER_BYTES).unwrap() };
     let mut served = std::collections::BTreeSet::new();
     for &kind in CallKind::ALL.iter().filter(|kind| kind.collective().is_some()) {
         for (dtype, op) in [(DataType::F32, ReduceOp::Sum), (DataType::Bf16, ReduceOp::Average)] {

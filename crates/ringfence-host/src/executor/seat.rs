@@ -119,7 +119,7 @@ impl Seat {
                         None => spins -= 1,
                     }
                     // A pause would add to a prompt peer's delay, so only every few looks have one.
-                    if spins % 16 == 0 {
+                    if spins.is_multiple_of(16) {
                         std::hint::spin_loop();
                     }
                 };

@@ -157,7 +157,7 @@ impl Case {
     pub fn run_on(&self, world: &Communicator, hosts: &[usize]) {
         const GUARD: u8 = 0x5a;
         let (rank, ranks, size) = (world.rank(), world.size(), self.dtype.size());
-        let flip = |question| self.random([rank, question, 2]) % 2 == 0;
+        let flip = |question| self.random([rank, question, 2]).is_multiple_of(2);
         let mut request = Request::new(self.kind, self.dtype, Blocks::None, Blocks::None);
         (request.op, request.peer, request.premultiply) =
             (self.op, Some(self.root), self.factor(rank).map(Premultiply::Value));
