@@ -50,7 +50,8 @@ struct Progress {
 struct Local {
   u64 finished[1 + CONNECTIONS];
   u64 reported;
-  u32 tickets, unused;
+  u32 arrivals, departures;
+  u64 verdict;
   Progress blocks[MAX_BLOCKS];
   u64 cursors[CONNECTIONS][MAX_LANES];
 };
@@ -91,7 +92,7 @@ struct Peer {
 };
 
 struct Route {
-  u32 sources, destinations, pulls, unused;
+  u32 sources, destinations, pulls, shares, share, unused;
 };
 
 struct Program {

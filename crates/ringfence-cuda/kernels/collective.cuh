@@ -19,7 +19,9 @@ inline void run_direct() {
   };
   u32 moves = route.pulls ? call.team.ranks : route.sources != 0;
   u64 longest = route.pulls ? call.program.chunk_bytes : call.fold_bytes;
-  run_moves(moves, longest, this_grid(call.team.watch.local), &call.arithmetic, shape_of, extent_of);
+  // Shares are contiguous: each process pays a TLB miss for every page that it touches.
+  u64 width = divide_up(longest, route.shares * ROW) * ROW;
+  spread_moves(moves, route.share * width, width, &call.arithmetic, shape_of, extent_of);
   meet();
 }
 

@@ -5,6 +5,9 @@
 // What one warp reads or writes in one step.
 constexpr u32 ROW = WARP * sizeof(Vector);
 
+// A block's warps take turns by rows.
+constexpr u32 STRIDE = WARPS * ROW;
+
 // Enough loads from each warp to keep memory busy.
 constexpr u32 ROWS_IN_FLIGHT = 8;
 
@@ -14,7 +17,7 @@ struct Operand {
   u32 bytes;
 };
 
-// One warp's part of a move.
+// One warp's part of a move: rows `STRIDE` apart, within the first `bytes` of each operand.
 struct Piece {
   u32 sources, destinations, bytes;
 };
@@ -99,7 +102,7 @@ __noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra ex
   }
 
 #pragma unroll 1
-  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROW) {
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += STRIDE) {
     Wide total[LANES];
 #pragma unroll
     for (u32 i = 0; i < LANES; i++) total[i] = factor;
@@ -149,15 +152,15 @@ inline float exact_reciprocal(u32 divisor) { return __uint_as_float((128 - __ffs
 
 // The tuned fold: sums and averages of the floats that models use, in whole aligned vectors. It
 // loads `BATCH` sources at once, for as many rows as make up the loads in flight.
-template <class T, u32 BATCH>
+template <class T>
 __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
   using Raw = typename T::Raw;
-  constexpr u32 LANES = sizeof(Vector) / sizeof(Raw), ROWS = ROWS_IN_FLIGHT / BATCH;
+  constexpr u32 LANES = sizeof(Vector) / sizeof(Raw), BATCH = 2, ROWS = ROWS_IN_FLIGHT / BATCH;
 #pragma unroll 1
-  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS * ROW) {
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS * STRIDE) {
     auto each_row = [&](auto visit) {
 #pragma unroll
-      for (u32 row = 0; row < ROWS; row++) visit(row, at + row * ROW);
+      for (u32 row = 0; row < ROWS; row++) visit(row, at + row * STRIDE);
     };
     // Negative zero is the one value that changes nothing it is added to.
     float totals[ROWS][LANES];
@@ -203,12 +206,12 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
 // One source to several destinations, in whole aligned vectors.
 __noinline__ void fan_out(const Operand *operands, Piece piece) {
 #pragma unroll 1
-  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS_IN_FLIGHT * ROW) {
+  for (u32 at = threadIdx.x % WARP * sizeof(Vector); at < piece.bytes; at += ROWS_IN_FLIGHT * STRIDE) {
     Vector vectors[ROWS_IN_FLIGHT];
     auto each_row = [&](u64 address, auto visit) {
 #pragma unroll
       for (u32 row = 0; row < ROWS_IN_FLIGHT; row++)
-        if (at + row * ROW < piece.bytes) visit(address + at + row * ROW, vectors[row]);
+        if (at + row * STRIDE < piece.bytes) visit(address + at + row * STRIDE, vectors[row]);
     };
     each_row(operands[0].address, [](u64 from, Vector &vector) { vector = load_vector(from); });
 #pragma unroll 1
@@ -218,10 +221,6 @@ __noinline__ void fan_out(const Operand *operands, Piece piece) {
   }
 }
 
-template <class T> inline void sum_of(const Operand *operands, Piece piece, u32 divisor) {
-  return piece.sources == 2 ? sum<T, 2>(operands, piece, divisor) : sum<T, 4>(operands, piece, divisor);
-}
-
 __noinline__ void move_piece(const Operand *operands, Piece piece, bool regular,
                                         Extra extra, const Arithmetic *arithmetic) {
   bool copies = piece.sources == 1 && extra == PLAIN;
@@ -229,16 +228,16 @@ __noinline__ void move_piece(const Operand *operands, Piece piece, bool regular,
     Operand from = operands[0], to = operands[1];
     u32 at = threadIdx.x % WARP * sizeof(Vector);
     if (from.address != to.address)
-      copy(from.address, to.address, least(from.bytes, to.bytes), at, ROW);
+      copy(from.address, to.address, least(from.bytes, to.bytes), at, STRIDE);
     return;
   }
   u32 whole = regular ? piece.bytes & ~15u : 0;
   if (copies && whole == piece.bytes) return fan_out(operands, piece);
   u32 divisor = extra == DIVIDE ? arithmetic->divisor : 1;
   if (arithmetic->tuned && piece.sources > 1 && whole == piece.bytes && __popc(divisor) == 1) {
-    if (arithmetic->family == FLOAT32) return sum_of<Float32>(operands, piece, divisor);
-    if (arithmetic->family == BFLOAT16) return sum_of<Bfloat16>(operands, piece, divisor);
-    return sum_of<Float16>(operands, piece, divisor);
+    if (arithmetic->family == FLOAT32) return sum<Float32>(operands, piece, divisor);
+    if (arithmetic->family == BFLOAT16) return sum<Bfloat16>(operands, piece, divisor);
+    return sum<Float16>(operands, piece, divisor);
   }
   switch (copies ? INT32 : arithmetic->family) {
     case INT8: return fold<Integer<u8, u32>>(operands, piece, whole, extra, arithmetic);

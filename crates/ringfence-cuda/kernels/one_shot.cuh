@@ -107,7 +107,7 @@ __noinline__ void fold_tiles(u32 bytes, u32 column) {
     u64 tile = work_area(call.team.rank, 0) + index * call.one_shot_tile;
     return Extent{index < shape.sources ? tile : call.peers[call.team.rank].offered_output + column, bytes};
   };
-  run_moves(1, bytes, this_block(), &call.arithmetic, shape_of, extent_of);
+  run_moves(1, 0, bytes, &call.arithmetic, shape_of, extent_of);
 }
 
 // Nothing is written to the caller's memory before the ranks agree.

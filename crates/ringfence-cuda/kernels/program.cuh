@@ -44,7 +44,7 @@ inline void run_program(Program program, const Arithmetic *arithmetic,
         u64 offset = start + place.chunk * chunk_bytes;
         return Extent{block.address + offset, left_of(block.bytes, offset, bytes)};
       };
-      run_moves(moves >> 32, bytes, this_block(), arithmetic, shape_of, extent_of);
+      run_moves(moves >> 32, 0, bytes, arithmetic, shape_of, extent_of);
     }
     after_pass();
   }

@@ -17,53 +17,45 @@ struct Extent {
 // Each warp's operands, sources first.
 __shared__ Operand warp_operands[WARPS][2 * MAX_RANKS];
 
-// The warps that share some work, and which of them this is.
-struct Crew {
-  u32 warp, warps;
-  // A counter, zero between uses, from which a whole grid draws its pieces.
-  u32 *tickets;
-};
-
-inline Crew this_block() { return {threadIdx.x / WARP, WARPS, nullptr}; }
-inline Crew this_grid(Local *local) {
-  return {blockIdx.x * WARPS + threadIdx.x / WARP, gridDim.x * WARPS, &local->tickets};
-}
-
-// Runs independent moves side by side, in pieces.
-//
-// A grid takes its pieces in order, as its warps come free. With fixed shares the warps drift
-// apart, and over a gigabyte they come to touch more pages at once than the TLB holds.
+// Runs independent moves on one block: up to `width` bytes of each, from `column` on. Short moves
+// run side by side, and on long ones the warps take turns by rows.
 template <class ShapeOf, class ExtentOf>
-inline void run_moves(u32 moves, u64 longest, Crew crew, const Arithmetic *arithmetic,
+inline void run_moves(u32 moves, u64 column, u32 width, const Arithmetic *arithmetic,
                       ShapeOf shape_of, ExtentOf extent_of) {
-  constexpr u32 SHORTEST_PIECE = 9, LONGEST_PIECE = 13;
-  static_assert(1 << SHORTEST_PIECE == ROW);
-  u32 shift = SHORTEST_PIECE;
-  while (shift < LONGEST_PIECE && u64(crew.warps) << shift < longest * moves) shift++;
-  u32 pieces = ((longest + (1 << shift) - 1) >> shift) * moves;
-  bool draws = crew.tickets && pieces > 2 * crew.warps;
+  u32 ways = least((width + ROW - 1) / ROW, WARPS);
   Operand *operands = warp_operands[threadIdx.x / WARP];
 #pragma unroll 1
-  for (u32 piece = crew.warp; piece < pieces;) {
-    // Each piece draws one ticket, so the counter wraps to zero with the last.
-    u32 ticket = draws && threadIdx.x % WARP == 0 ? atomicInc(crew.tickets, pieces - 1) : piece;
-    u32 column = moves == 1 ? piece : piece / moves;
-    u64 start = u64(column) << shift;
-    Shape shape = shape_of(piece - column * moves);
-    if (u32 bytes = left_of(shape.bytes, start, 1 << shift)) {
-      bool regular = true;
+  for (u32 piece = threadIdx.x / WARP; piece < moves * ways; piece += WARPS) {
+    u32 move = ways == WARPS ? piece / WARPS : piece / ways, skipped = (piece - move * ways) * ROW;
+    Shape shape = shape_of(move);
+    u32 bytes = left_of(shape.bytes, column + skipped, width - skipped);
+    if (bytes == 0) continue;
+    bool regular = true;
 #pragma unroll 1
-      for (u32 i = threadIdx.x % WARP; i < shape.sources + shape.destinations; i += WARP) {
-        Extent extent = extent_of(shape, i);
-        Operand operand = {extent.address + start, left_of(extent.bytes, start, bytes)};
-        regular &= operand.address % 16 == 0 && operand.bytes == bytes;
-        operands[i] = operand;
-      }
-      __syncwarp();
-      move_piece(operands, {shape.sources, shape.destinations, bytes},
-                 __all_sync(WHOLE_WARP, regular), shape.extra, arithmetic);
-      __syncwarp();
+    for (u32 i = threadIdx.x % WARP; i < shape.sources + shape.destinations; i += WARP) {
+      Extent extent = extent_of(shape, i);
+      Operand operand = {extent.address + column + skipped, left_of(extent.bytes, column + skipped, bytes)};
+      regular &= operand.address % 16 == 0 && operand.bytes == bytes;
+      operands[i] = operand;
     }
-    piece = crew.warps + __shfl_sync(WHOLE_WARP, ticket, 0);
+    __syncwarp();
+    move_piece(operands, {shape.sources, shape.destinations, bytes},
+               __all_sync(WHOLE_WARP, regular), shape.extra, arithmetic);
+    __syncwarp();
   }
+}
+
+// Runs independent moves on the whole grid, over `width` bytes from `first`.
+//
+// Blocks take long spans, so that they seldom stop to find their operands.
+template <class ShapeOf, class ExtentOf>
+inline void spread_moves(u32 moves, u64 first, u64 width, const Arithmetic *arithmetic,
+                         ShapeOf shape_of, ExtentOf extent_of) {
+  constexpr u64 LONGEST_SPAN = 1 << 20;
+  u64 rounds = divide_up(divide_up(width, LONGEST_SPAN), gridDim.x);
+  if (rounds == 0) return;
+  u32 span = divide_up(width, rounds * gridDim.x * ROW) * ROW;
+#pragma unroll 1
+  for (u64 at = u64(blockIdx.x) * span; at < width; at += u64(gridDim.x) * span)
+    run_moves(moves, first + at, left_of(width, at, span), arithmetic, shape_of, extent_of);
 }

@@ -19,9 +19,11 @@ __noinline__ void give_up(const Team &team, bool offered) {
 __noinline__ bool wait_slowly(const Team &team, const u64 *counter, u64 value, u32 peer,
                                          Activity during, bool offered) {
   Stall *stall = &team.watch.report->stalls[peer];
+  // Reads of host memory go one at a time, so most blocks leave them to the first.
+  u64 period = blockIdx.x == 0 ? MILLISECOND : 20 * MILLISECOND;
   for (u64 began = nanoseconds(), polled = began; load_relaxed(counter) < value; nap()) {
     u64 now = nanoseconds();
-    if (now - polled < MILLISECOND) continue;
+    if (now - polled < period) continue;
     polled = now;
     if (load_relaxed(team.watch.abort)) return give_up(team, offered), false;
     store_relaxed(&stall->during.number, during.number);

@@ -28,7 +28,7 @@ pub const ONE_SHOT_TURNS: u64 = 4;
 pub const LINES_BYTES: u64 = 4 * ONE_SHOT_TURNS * 256 * VECTOR_BYTES;
 pub const LINK_BYTES: u64 = 256;
 /// The kernels' own counters. They start with the number of finished blocks in each queue.
-pub const LOCAL_BYTES: usize = 8 * (QUEUES + 2 + 2 * MAX_BLOCKS + CONNECTIONS * MAX_LANES);
+pub const LOCAL_BYTES: usize = 8 * (QUEUES + 3 + 2 * MAX_BLOCKS + CONNECTIONS * MAX_LANES);
 
 /// Types that share their arithmetic.
 #[derive(Clone, Copy, Default)]
@@ -165,6 +165,9 @@ pub struct Route {
     pub destinations: u32,
     /// 1 if each source is copied to its own block of output, 0 if they are folded.
     pub pulls: u32,
+    /// The fold takes only the share of this index, among `shares`, of its operands.
+    pub shares: u32,
+    pub share: u32,
     pub unused: u32,
 }
 

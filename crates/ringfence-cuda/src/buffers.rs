@@ -4,7 +4,7 @@ use ringfence_proto::{Blocks, Error, ErrorKind, Premultiply, Request, Result};
 use smallvec::SmallVec;
 
 use crate::Device;
-use crate::abi::{ROW_BYTES, Side};
+use crate::abi::Side;
 use crate::pointer::Allocation;
 
 /// Memory that this rank's GPU can use.
@@ -23,19 +23,6 @@ impl Piece {
             bytes: self.bytes.saturating_sub(offset).min(most),
         }
     }
-
-    /// The share of that index, among `shares`.
-    #[inline]
-    pub fn share(self, index: u32, shares: u32) -> Self {
-        let bytes = share_bytes(self.bytes, shares.into());
-        self.slice(u64::from(index) * bytes, bytes)
-    }
-}
-
-/// The length of a built-in's chunks. They are whole rows, so the last ones may be short or empty.
-#[inline]
-pub(crate) fn share_bytes(bytes: u64, shares: u64) -> u64 {
-    if shares == 1 { bytes } else { bytes.div_ceil(shares).next_multiple_of(ROW_BYTES) }
 }
 
 /// An input or an output: no block, one, or one for each rank.

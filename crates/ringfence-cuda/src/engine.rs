@@ -28,7 +28,7 @@ pub struct Engine {
 /// What the janitor shares.
 pub(crate) struct Core {
     group: Arc<Group>,
-    sentinel: Arc<Sentinel>,
+    pub sentinel: Arc<Sentinel>,
     closed: AtomicBool,
     /// `None` once freed.
     pub launcher: Mutex<Option<Launcher>>,

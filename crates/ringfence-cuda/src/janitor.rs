@@ -6,7 +6,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use ringfence_host::Lineage;
@@ -19,6 +19,8 @@ use crate::roster::Roster;
 use crate::{imports, try_lock};
 
 const PERIOD: Duration = Duration::from_millis(40);
+/// While calls are being made. A buffer that is mapped by then costs no call the time.
+const MAPPING_PERIOD: Duration = Duration::from_millis(2);
 
 /// Closed communicators stay here until their memory can be freed.
 static CORES: Roster<Arc<Core>> = Roster::new("ringfence-gpu");
@@ -31,7 +33,14 @@ pub(crate) fn adopt(core: &Arc<Core>) -> Result<()> {
     HOOK.call_once(|| _ = unsafe { libc::atexit(stop) });
     CORES.add(core.clone(), || {
         tidy();
-        PERIOD
+        let began = Instant::now();
+        while began.elapsed() < PERIOD && CORES.items().iter().any(|core| core.sentinel.is_busy()) {
+            std::thread::sleep(MAPPING_PERIOD);
+            if let Some(_at_work) = start_work() {
+                look_after_all(&CORES.items());
+            }
+        }
+        PERIOD.saturating_sub(began.elapsed())
     })
 }
 
@@ -50,12 +59,11 @@ fn is_forked() -> bool {
     LINEAGE.get_or_init(Lineage::current).is_inherited()
 }
 
-pub(crate) fn tidy() {
-    let Some(_at_work) = try_lock(&AT_WORK).filter(|_| !is_forked() && !EXITING.load(Acquire))
-    else {
-        return;
-    };
-    let cores = CORES.items();
+fn start_work() -> Option<MutexGuard<'static, ()>> {
+    try_lock(&AT_WORK).filter(|_| !is_forked() && !EXITING.load(Acquire))
+}
+
+fn look_after_all(cores: &[Arc<Core>]) {
     for core in cores.iter().filter(|core| !core.is_closed()) {
         if let Some(launcher) = try_lock(&core.launcher).as_mut().and_then(|slot| slot.as_mut())
             && let Err(error) = look_after(launcher)
@@ -63,6 +71,12 @@ pub(crate) fn tidy() {
             core.fail(error);
         }
     }
+}
+
+pub(crate) fn tidy() {
+    let Some(_at_work) = start_work() else { return };
+    let cores = CORES.items();
+    look_after_all(&cores);
 
     let is_garbage = |core: &Arc<Core>| core.is_closed() && core.peers_have_left();
     if !imports::any_unused() && !cores.iter().any(is_garbage) {

@@ -29,43 +29,57 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
-    /// Loads every kernel now, since a later load would wait for streams that wait for peers.
-    pub fn load(device: &Device) -> Result<&'static Self> {
-        static LOADED: Mutex<BTreeMap<usize, &Kernels>> = Mutex::new(BTreeMap::new());
-        let mut loaded = lock(&LOADED);
-        if let Some(kernels) = loaded.get(&device.ordinal()) {
+    pub fn check_architecture(device: &Device) -> Result<()> {
+        let architecture = device.architecture()?;
+        if architecture >= OLDEST_ARCHITECTURE {
+            return Ok(());
+        }
+        Err(device_error(format!(
+            "GPU {} ({}, sm_{architecture}) is too old: ringfence needs \
+             sm_{OLDEST_ARCHITECTURE} (Volta) or newer",
+            device.ordinal(),
+            device.name()?,
+        )))
+    }
+
+    /// Loads a path's kernels now, since a later load would wait for streams that wait for peers.
+    /// Leaving out the one that it never launches halves the driver's time to compile them.
+    pub fn load(device: &Device, gated: bool) -> Result<&'static Self> {
+        static LOADED: Mutex<BTreeMap<(usize, bool), &Kernels>> = Mutex::new(BTreeMap::new());
+        let (mut loaded, key) = (lock(&LOADED), (device.ordinal(), gated));
+        if let Some(kernels) = loaded.get(&key) {
             return Ok(kernels);
         }
-        let architecture = device.architecture()?;
-        if architecture < OLDEST_ARCHITECTURE {
-            return Err(device_error(format!(
-                "GPU {} ({}, sm_{architecture}) is too old: ringfence needs \
-                 sm_{OLDEST_ARCHITECTURE} (Volta) or newer",
-                device.ordinal(),
-                device.name()?,
-            )));
-        }
+        let text = without_entry(if gated { "collective" } else { "solo" });
         let (driver, _current, mut module) = (device.driver, device.enter()?, 0);
         // SAFETY: the text ends in a zero, and the module is never unloaded.
-        unsafe { driver.cuModuleLoadData(&mut module, PTX.as_ptr().cast())? };
+        unsafe { driver.cuModuleLoadData(&mut module, text.as_ptr().cast())? };
         let kernels = Self {
-            collective: Kernel::find(driver, module, c"collective")?,
-            solo: Kernel::find(driver, module, c"solo")?,
-            exchange: Kernel::find(driver, module, c"exchange")?,
+            collective: Kernel::find(driver, module, (!gated).then_some(c"collective"))?,
+            solo: Kernel::find(driver, module, gated.then_some(c"solo"))?,
+            exchange: Kernel::find(driver, module, Some(c"exchange"))?,
         };
-        Ok(loaded.entry(device.ordinal()).or_insert(Box::leak(Box::new(kernels))))
+        Ok(loaded.entry(key).or_insert(Box::leak(Box::new(kernels))))
     }
 }
 
+fn without_entry(name: &str) -> String {
+    let (before, rest) = PTX.split_once(&format!(".visible .entry {name}(")).unwrap_or((PTX, ""));
+    [before, rest.split_once("\n}\n").map_or("", |(_, after)| after)].concat()
+}
+
 impl<A> Kernel<A> {
-    fn find(driver: &'static Driver, module: Handle, name: &CStr) -> Outcome<Self> {
+    /// Without a name, it is a kernel that the driver will refuse to launch.
+    fn find(driver: &'static Driver, module: Handle, name: Option<&CStr>) -> Outcome<Self> {
         // A kernel's launch bound is the size of block that it was written for.
         const MAX_THREADS_PER_BLOCK: c_int = 0;
         let (mut function, mut threads) = (0, 0);
-        // SAFETY: the module is loaded, and each call writes one value.
-        unsafe {
-            driver.cuModuleGetFunction(&mut function, module, name.as_ptr())?;
-            driver.cuFuncGetAttribute(&mut threads, MAX_THREADS_PER_BLOCK, function)?;
+        if let Some(name) = name {
+            // SAFETY: the module is loaded, and each call writes one value.
+            unsafe {
+                driver.cuModuleGetFunction(&mut function, module, name.as_ptr())?;
+                driver.cuFuncGetAttribute(&mut threads, MAX_THREADS_PER_BLOCK, function)?;
+            }
         }
         Ok(Self { driver, function, threads: threads as u32, argument: PhantomData })
     }
@@ -80,6 +94,21 @@ impl<A> Kernel<A> {
         // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
         unsafe {
             self.driver.cuLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, arguments, 0)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cutting_out_one_kernel_leaves_the_others_whole() {
+        for name in ["collective", "solo"] {
+            let text = without_entry(name);
+            assert_eq!(text.matches(".visible .entry").count(), 2);
+            assert_eq!(text.matches('{').count(), text.matches('}').count());
+            assert!(text.ends_with('\0') && !text.contains(&format!("{name}_param_0")));
         }
     }
 }

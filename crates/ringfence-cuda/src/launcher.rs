@@ -1,7 +1,9 @@
 //! Turns one rank's calls into work on a stream.
 
+mod batch;
 mod exchange;
 mod gated;
+mod passage;
 mod spinning;
 
 use std::sync::atomic::AtomicU64;

@@ -71,11 +71,12 @@ impl Allocation {
         }
         // A reserved range, such as PyTorch's expandable segments, is backed piece by piece.
         let (mut end, mut base, mut bytes) = (address, 0, 0);
-        // SAFETY: the driver checks the address, and writes two integers.
-        while end - address < wanted
-            && unsafe { driver.cuMemGetAddressRange_v2(&mut base, &mut bytes, end) }.is_ok()
-            && base + bytes as u64 > end
-        {
+        while end - address < wanted {
+            // SAFETY: the driver checks the address, and writes two integers.
+            let found = unsafe { driver.cuMemGetAddressRange_v2(&mut base, &mut bytes, end) };
+            if found.is_err() || base + bytes as u64 <= end {
+                break;
+            }
             end = base + bytes as u64;
         }
         end - address

@@ -11,11 +11,10 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, Verified};
+use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, RankPlan, Verified};
 use ringfence_proto::{Call, Error, ErrorKind, ReduceOp, Result};
 
 use crate::abi::{self, MAX_RANKS, ROW_BYTES, VECTOR_BYTES};
-use crate::buffers::share_bytes;
 use crate::order::Lane;
 use crate::waves::{Unit, Variant, Waves};
 use crate::{Device, DeviceBuffer, PinnedBuffer};
@@ -124,20 +123,23 @@ impl Programs {
                 .widest_tile
                 .min(program.window_chunk_bytes.next_multiple_of(VECTOR_BYTES as u32));
         } else {
-            program.chunk_bytes = share_bytes(bytes, chunks);
+            // Chunks are whole rows, so the last ones may be short or empty.
+            let row = if chunks == 1 { 1 } else { ROW_BYTES };
+            program.chunk_bytes = bytes.div_ceil(chunks).next_multiple_of(row);
         }
         Ok(program)
     }
 }
 
-/// How much of each block the host executor takes at a time.
+/// How much of each block the host executor takes at a time. A test holds the two to the same bits.
 pub(crate) fn window_bytes(plan: &Plan, chunks_per_block: u64) -> u64 {
-    let most = |chunks: fn(&ringfence_plan::RankPlan) -> u32| {
-        plan.ranks.iter().map(chunks).max().unwrap_or(0)
-    };
-    let chunks =
-        most(|rank| rank.shared_chunks).max(most(|rank| rank.scratch_chunks) + 2 * plan.chunks);
-    (((2 << 20) / u64::from(chunks)).min(64 << 10) / 64 * 64).max(8) * chunks_per_block
+    const FOOTPRINT: u64 = 2 << 20;
+    const LONGEST_CHUNK: u64 = 64 << 10;
+    let most = |chunks: fn(&RankPlan) -> u32| plan.ranks.iter().map(chunks).max().unwrap_or(0);
+    let private = most(|rank| rank.scratch_chunks) + 2 * plan.chunks;
+    let chunk =
+        (FOOTPRINT / u64::from(most(|rank| rank.shared_chunks).max(private))).min(LONGEST_CHUNK);
+    (chunk / 64 * 64).max(8) * chunks_per_block
 }
 
 #[cold]

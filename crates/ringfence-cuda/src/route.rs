@@ -4,7 +4,7 @@
 //! its input, meets, and reads what the peers staged. A *direct* one works on the peers' own
 //! buffers between two meetings.
 
-use ringfence_plan::{Address, Buffer, Verified};
+use ringfence_plan::{Address, Buffer, Collective, Verified};
 use ringfence_proto::{Rounds, Transfer};
 
 use crate::abi::Route;
@@ -22,10 +22,8 @@ pub(crate) struct Tuned {
     pub route: Route,
     /// What each rank touches of this rank's buffers, apart from the outputs of this rank's copies.
     pub touched: Vec<Touched>,
-    /// The chunk whose length the fold has.
-    pub class: u32,
-    pub chunks: u32,
-    /// Every rank's moves. Where the plan is direct, they are independent.
+    /// Every rank's moves, which in a direct plan are independent. Where ranks share the folding
+    /// of whole buffers, one move stands for all.
     pub transfers: Vec<Transfer>,
 }
 
@@ -72,13 +70,22 @@ impl Tuned {
                 return None;
             }
         }
-        Some(Self {
-            route: routes[rank],
-            touched: touched.swap_remove(rank),
-            class: moves[rank].first().map_or(0, |transfer| transfer.class),
-            chunks: verified.plan().chunks,
-            transfers: moves.into_iter().flatten().cloned().collect(),
-        })
+        let plan = verified.plan();
+        let mut transfers: Vec<_> = moves.iter().copied().flatten().cloned().collect();
+        let mut route = Route { shares: 1, ..routes[rank] };
+        let whole = matches!(
+            plan.collective,
+            Collective::AllReduce | Collective::Reduce | Collective::Broadcast
+        );
+        if whole && plan.chunks > 1 {
+            // Each rank must do to one chunk what the others do to theirs.
+            let alike = routes.iter().all(|other| *other == routes[0] && other.pulls == 0);
+            (direct && alike && plan.chunks as usize == ranks && transfers.len() == ranks)
+                .then_some(())?;
+            (route.shares, route.share) = (plan.chunks, transfers[rank].class);
+            transfers.truncate(1);
+        }
+        Some(Self { route, touched: touched.swap_remove(rank), transfers })
     }
 }
 
@@ -137,7 +144,7 @@ fn run_of(operands: &[Address]) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use ringfence_plan::builtin::{Algorithm, Shape, generate};
-    use ringfence_plan::{Action, Collective, Placement, Plan, verify};
+    use ringfence_plan::{Action, Placement, Plan, verify};
 
     use super::*;
 

@@ -98,8 +98,8 @@ impl Site {
     /// Every rank calls this together, with its GPU's context current.
     pub fn open(board: &Board, device: &Device, interrupt: &dyn Fn() -> bool) -> Result<Self> {
         let (rank, ranks) = (board.group().rank(), board.group().size());
-        let (own_settings, kernels, stream) =
-            (Settings::from_env()?, Kernels::load(device)?, Stream::new(device)?);
+        Kernels::check_architecture(device)?;
+        let (own_settings, stream) = (Settings::from_env()?, Stream::new(device)?);
         let pinned = Registration::new(device, board, 0, size_of::<Pinned>())?;
         let local = DeviceBuffer::new(device, LOCAL_BYTES)?;
         let arena = (!own_settings.forces(Force::Host))
@@ -176,7 +176,7 @@ impl Site {
         let mut site = Self {
             board: board.clone(),
             device: *device,
-            kernels,
+            kernels: Kernels::load(device, path == Path::Gated)?,
             path,
             settings,
             layout: Layout::new(ranks, sharers as u32, multiprocessors, !system, bytes),

@@ -21,11 +21,8 @@ impl Conveyor {
     pub unsafe fn new(device: &Device, stream: usize) -> Result<Self> {
         let current = device.enter()?;
         // SAFETY: the caller vouches for the stream, and its context is now current.
-        Ok(Self {
-            device: *device,
-            lane: unsafe { Lane::of(device.driver, stream) }?,
-            _current: current,
-        })
+        let lane = unsafe { Lane::of(device.driver, stream) }?;
+        Ok(Self { device: *device, lane, _current: current })
     }
 
     pub fn is_captured(&self) -> bool {

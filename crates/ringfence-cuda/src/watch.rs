@@ -82,6 +82,12 @@ impl Sentinel {
         self.called.store(true, Relaxed);
     }
 
+    /// Whether a call was made, or was waiting, a short while ago.
+    pub fn is_busy(&self) -> bool {
+        self.called.load(Relaxed) && self.board.group().failure().is_none()
+            || lock(&self.memory).busy_at.elapsed() < BUSY_FOR
+    }
+
     /// Returns whether to look again soon.
     fn look(&self) -> bool {
         let (group, pinned, mut memory) =

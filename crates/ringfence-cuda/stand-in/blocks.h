@@ -108,11 +108,6 @@ static bool __syncthreads_and(bool yes) { return vote(running->whole, running->f
 static void __syncthreads() { __syncthreads_and(true); }
 static bool __all_sync(u32, bool yes) { return vote(running->warps[threadIdx.x / 32], 32, yes); }
 static void __syncwarp() { __all_sync(~0u, true); }
-static u32 __shfl_sync(u32, u32 value, u32 lane) {
-  static thread_local u32 values[THREADS];
-  __syncwarp(), values[threadIdx.x] = value, __syncwarp();
-  return values[threadIdx.x / 32 * 32 + lane];
-}
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static u32 atomicInc(u32 *address, u32 last) {
   u32 old = __atomic_load_n(address, __ATOMIC_RELAXED);

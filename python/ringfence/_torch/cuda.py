@@ -5,6 +5,7 @@ waits for the current one, and waiting for it makes the caller's stream wait, no
 """
 
 import sys
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
@@ -32,6 +33,7 @@ class Cuda:
         self._handle = handle
         self._side_streams: dict[Hashable, torch.cuda.Stream] = {}
         self._used = False
+        self._creator = threading.get_ident()
         self.device: int | None = None
 
     def bind(self, device: int) -> None:
@@ -71,6 +73,13 @@ class Cuda:
     def collectives(self, calls: Sequence[Arguments], blocking: bool) -> Work:
         if not blocking:
             return self._start(calls, None)
+        if threading.get_ident() != self._creator and _shares_the_default_stream():
+            # Threads that each drive a group reach this stream in a different order on each rank,
+            # and it would wait for ever. So the thread waits instead of the stream.
+            work = self._start(calls, None)
+            work.synchronize_host()
+            work.wait()
+            return FINISHED
         packed, copies = self._prepare(calls)
         self._handle.enqueue(packed, torch._C._cuda_getCurrentRawStream(self.device))
         for target, source in copies:
@@ -155,6 +164,12 @@ class Cuda:
         return packed, copies
 
 
+def _shares_the_default_stream() -> bool:
+    """Autograd's threads do not count: the thread that called backward waits for them."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    return not in_backward and torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
 def _contiguous(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_contiguous():
         return tensor
@@ -199,6 +214,9 @@ class CudaWork(Work):
             self._block_host(limit)
         self._handle.check()
         return True
+
+    def synchronize_host(self) -> None:
+        self._done.synchronize()
 
     def _block_host(self, limit: float) -> None:
         deadline = time.monotonic() + limit

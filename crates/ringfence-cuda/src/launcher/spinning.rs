@@ -140,8 +140,7 @@ fn follow(launch: &mut abi::Collective, tuned: &Tuned, job: &Job<'_>) {
         // Their blocks may differ in length.
         CallKind::AllGather => job.buffers.input.block(0).bytes,
         CallKind::ReduceScatter => job.buffers.output.block(0).bytes,
-        kind if kind.has_blocks() => job.block_bytes(),
-        _ => Piece { address: 0, bytes: job.block_bytes() }.share(tuned.class, tuned.chunks).bytes,
+        _ => job.block_bytes(),
     };
 }
 
@@ -155,11 +154,8 @@ fn offer(
     mut locate: impl FnMut(Option<&Allocation>, Piece) -> Option<u64>,
 ) -> bool {
     let mut find = |buffer: &Checked, chunk: Option<u32>| {
-        let (block, piece) = match (chunk, buffers.blocks) {
-            (None, _) => (0, Piece::default()),
-            (Some(chunk), 1) => (0, buffer.block(0).share(chunk, tuned.chunks)),
-            (Some(chunk), _) => (chunk as usize, buffer.block(chunk as usize)),
-        };
+        let block = if buffers.blocks == 1 { 0 } else { chunk.unwrap_or(0) as usize };
+        let piece = chunk.map_or_else(Piece::default, |_| buffer.block(block));
         (if piece.bytes == 0 { Some(0) } else { locate(buffer.home(block), piece) }, piece.bytes)
     };
     let (touched, entry) = (tuned.touched[peer], &mut launch.peers[peer]);

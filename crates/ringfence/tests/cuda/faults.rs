@@ -42,7 +42,7 @@ fn mismatches(me: &Rank) {
         // Calls that queue up behind the bad one must drain too.
         (0..20).try_for_each(|_| sum(&group, &data, &me.stream)).ok();
         let words = [
-            format!("call 1: rank 1"),
+            "call 1: rank 1".to_owned(),
             format!("all_reduce({odd} x uint32"),
             format!("all_reduce({usual} x"),
         ];
@@ -82,9 +82,10 @@ fn mismatches(me: &Rank) {
 
     let group = me.everyone();
     let calls = group.on_stream(me.stream.handle() as _);
-    // SAFETY: as above.
     match me.rank() {
+        // SAFETY: as above.
         0 => unsafe { calls.send(data.address() as *const u32, 1234, 2).unwrap() },
+        // SAFETY: as above.
         2 => unsafe { calls.receive(data.address() as *mut u32, 1000, 0).unwrap() },
         _ => {}
     }

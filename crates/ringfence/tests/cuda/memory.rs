@@ -48,7 +48,7 @@ fn cycles(me: &Rank) {
         1
     };
     println!(
-        "note: the first took {took:.0?} and {} MiB a rank, the second {} MiB",
+        "note: the first took {took:.2?} and {} MiB a rank, the second {} MiB",
         ((bare - before) / sharers) >> 20,
         (taken / sharers) >> 20
     );
