@@ -18,7 +18,7 @@ __noinline__ float divide_float(float value, u32 divisor) {
 template <class Bits, class Register> struct Integer {
   using Raw = Bits;
   using Wide = Register;
-  static constexpr bool BITWISE = sizeof(Bits) == 4;
+  static constexpr bool BITWISE = sizeof(Bits) == 4, NARROWS_BY_CALL = false;
 
   static Wide sign(u32 variant) { return Wide(variant) << (8 * sizeof(Bits) - 1); }
   static Wide from_bits(u64 bits) { return bits; }
@@ -36,7 +36,7 @@ template <class Bits, class Register> struct Integer {
 
 template <class Float> struct Ordered {
   using Wide = Float;
-  static constexpr bool BITWISE = false;
+  static constexpr bool BITWISE = false, NARROWS_BY_CALL = false;
 
   static Wide pick(Wide a, Wide b, bool greater, u32) {
     return (greater ? b > a : b < a) | (b != b) ? b : a;
@@ -98,6 +98,7 @@ __noinline__ u32 narrow_float8(float wide, bool e4m3) {
 
 // `variant` is 1 for e4m3, and 0 for e5m2, which is the top byte of a half.
 struct Float8 : Single {
+  static constexpr bool NARROWS_BY_CALL = true;
   using Raw = u8;
   static Wide widen(Raw raw, u32 variant) {
     u32 magnitude = raw & 0x7f, shift = magnitude == 0x7f ? 8 : 8 - variant;

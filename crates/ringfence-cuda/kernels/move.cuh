@@ -84,6 +84,17 @@ inline void combine(typename T::Wide (&total)[LANES], const typename T::Wide (&n
     each([&](auto a, auto b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; });
 }
 
+// The lanes shift through one call site, since each costs the driver time to compile.
+template <class Wide, u32 LANES, class Map> inline void map_in_turn(Wide (&lanes)[LANES], Map map) {
+#pragma unroll 1
+  for (u32 turn = 0; turn < LANES; turn++) {
+    Wide mapped = map(lanes[0]);
+#pragma unroll
+    for (u32 i = 1; i < LANES; i++) lanes[i - 1] = lanes[i];
+    lanes[LANES - 1] = mapped;
+  }
+}
+
 // Every source is read before any destination is written, so the two may coincide. `whole` bytes
 // of every operand can be moved as aligned vectors.
 template <class T>
@@ -130,13 +141,18 @@ __noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra ex
       }
     }
 
-    if (extra == DIVIDE) {
-#pragma unroll
-      for (u32 i = 0; i < LANES; i++) total[i] = T::divide(total[i], arithmetic->divisor, variant);
-    }
+    if (extra == DIVIDE)
+      map_in_turn(total, [&](Wide value) { return T::divide(value, arithmetic->divisor, variant); });
     Vector result = {};
+    if constexpr (T::NARROWS_BY_CALL)
+      map_in_turn(total, [&](Wide value) { return __uint_as_float(T::narrow(value, variant)); });
 #pragma unroll
-    for (u32 i = 0; i < LANES; i++) set_element<Raw>(result, i, T::narrow(total[i], variant));
+    for (u32 i = 0; i < LANES; i++) {
+      if constexpr (T::NARROWS_BY_CALL)
+        set_element<Raw>(result, i, __float_as_uint(total[i]));
+      else
+        set_element<Raw>(result, i, T::narrow(total[i], variant));
+    }
 #pragma unroll 1
     for (u32 i = piece.sources; i < piece.sources + piece.destinations; i++) {
       if (at < whole)

@@ -13,6 +13,7 @@ inline u64 *poison(const Team &team, u32 rank) { return (u64 *)team.arenas[rank]
 __noinline__ void give_up(const Team &team, bool offered) {
 #pragma unroll 1
   for (u32 rank = 0; rank < team.ranks; rank++) store_relaxed(poison(team, rank), 1);
+#pragma unroll 1
   for (u64 began = nanoseconds(); offered && nanoseconds() - began < LINGER;) nap();
 }
 
