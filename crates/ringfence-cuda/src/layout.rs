@@ -103,7 +103,10 @@ mod tests {
                 for multiprocessors in [16, 132, 188] {
                     let layout = Layout::new(ranks, sharers, multiprocessors, one_gpu, bytes);
                     let stripes = 2 * u64::from(layout.blocks) * layout.half_stripe();
-                    assert!(layout.work + stripes <= bytes as u64 && layout.work % ROW_BYTES == 0);
+                    assert!(
+                        layout.work + stripes <= bytes as u64
+                            && layout.work.is_multiple_of(ROW_BYTES)
+                    );
                     assert!(layout.slot_bytes > 0 && layout.solo_stripe() > 0, "{layout:?}");
                     assert!(layout.half_stripe() >= LINES_BYTES / 4, "{layout:?}");
                 }
