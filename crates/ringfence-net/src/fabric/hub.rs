@@ -47,6 +47,8 @@ pub struct Errand {
     pub dial: Dial,
     /// When the peer's process last showed itself, or else when dialling began.
     pub last_contact: Instant,
+    /// When to look again, even if none of its sockets has news.
+    pub due: Instant,
 }
 
 #[derive(Default)]
@@ -185,10 +187,16 @@ impl Switchboard {
             let [reading, writing] = &self.sleepers;
             let own = [&self.bell, &self.notices, reading, writing];
             let mut watched: Vec<_> = own.map(|file| PollFd::new(file, PollFlags::IN)).into();
-            watched.extend(errands.iter().flat_map(|errand| errand.dial.watch()));
+            let mut watch = |errand| {
+                let first = watched.len();
+                watched.extend(Dial::watch(errand));
+                first..watched.len()
+            };
+            let places: Vec<_> = errands.iter().map(|errand| watch(&errand.dial)).collect();
             let first_of_door = watched.len();
             watched.extend(door.watch().filter(|_| !is_exhausted));
-            let limits = errands.iter().map(|errand| errand.dial.patience());
+            let limits =
+                errands.iter().map(|errand| errand.due.saturating_duration_since(Instant::now()));
             wait(&mut watched, limits.chain(is_exhausted.then_some(RESPITE)).min());
             let ready: Vec<_> = watched.iter().map(|file| !file.revents().is_empty()).collect();
 
@@ -211,8 +219,16 @@ impl Switchboard {
             if is_exhausted || ready[first_of_door..].contains(&true) {
                 is_exhausted = self.admit(&mut door, is_exhausted);
             }
-            errands
-                .retain_mut(|errand| errand.fabric.upgrade().is_some_and(|to| to.pursue(errand)));
+            let (mut places, now) = (places.into_iter(), Instant::now());
+            errands.retain_mut(|errand| {
+                let has_news = places.next().is_some_and(|place| ready[place].contains(&true));
+                if !has_news && now < errand.due {
+                    return true;
+                }
+                let goes_on = errand.fabric.upgrade().is_some_and(|fabric| fabric.pursue(errand));
+                errand.due = Instant::now() + errand.dial.patience();
+                goes_on
+            });
         }
     }
 

@@ -160,8 +160,8 @@ impl Fabric {
             to: peer as u32,
             purpose,
         };
-        let (fabric, dial) = (Arc::downgrade(self), Dial::new(hello, targets));
-        self.hub.dial(Errand { fabric, peer, purpose, dial, last_contact: Instant::now() });
+        let (fabric, dial, due) = (Arc::downgrade(self), Dial::new(hello, targets), Instant::now());
+        self.hub.dial(Errand { fabric, peer, purpose, dial, last_contact: due, due });
     }
 
     /// Goes on dialling. Returns whether there is more to do.

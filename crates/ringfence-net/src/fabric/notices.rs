@@ -14,6 +14,8 @@ use crate::lock;
 use crate::wire::Line;
 
 const QUICKEST_PULSE: Duration = Duration::from_millis(50);
+/// Each further this many lines make pulses rarer, which bounds what a waiting rank sends.
+const LINES_PER_STEP: usize = 16;
 /// Pulses slow down as a wait goes on, so that they never fill a stopped peer's buffer.
 const SLOWEST_PULSE: Duration = Duration::from_secs(2);
 /// A pulse counts for this many of its intervals.
@@ -44,14 +46,14 @@ pub struct Pulse {
 
 impl Pulse {
     /// The life of the pulse to send now, if one is due.
-    pub fn due(&mut self, says: (u64, usize), now: Duration) -> Option<Duration> {
+    pub fn due(&mut self, says: (u64, usize), lines: usize, now: Duration) -> Option<Duration> {
         let is_news = says != self.said;
         if is_news || now.saturating_sub(self.last_asked) > QUICKEST_PULSE * PULSE_LIFE {
             self.wait_began = now;
         }
         self.last_asked = now;
-        let interval =
-            (now.saturating_sub(self.wait_began) / 32).clamp(QUICKEST_PULSE, SLOWEST_PULSE);
+        let quickest = QUICKEST_PULSE * (1 + lines / LINES_PER_STEP) as u32;
+        let interval = (now.saturating_sub(self.wait_began) / 32).max(quickest).min(SLOWEST_PULSE);
         (now.saturating_sub(self.last_sent) >= interval).then(|| {
             (self.last_sent, self.said) = (now, says);
             interval * PULSE_LIFE

@@ -121,7 +121,7 @@ impl Peers for NetPeers {
             stall.ranks.iter().copied().find(|&rank| awaited_by(state, rank, now).is_none());
         let end = silent.or_else(|| awaited_by(state, *stall.ranks.first()?, now));
         let (awaits, entry) = (end.unwrap_or(self.fabric.rank), state.dispute.own);
-        if let Some(life) = state.pulse.due((entry.number, awaits), now) {
+        if let Some(life) = state.pulse.due((entry.number, awaits), state.links.len(), now) {
             state.flood(&Notice::Pulse { awaits, life, entry });
             self.check_links(state, ..);
         }
