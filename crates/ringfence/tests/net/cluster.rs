@@ -11,10 +11,10 @@ use ringfence::{Communicator, UniqueId};
 use crate::common::{is_a_rank, options, skip};
 
 fn namespace() -> Option<File> {
-    // SAFETY: it changes only this short-lived thread's namespace.
     let make = || {
-        (unsafe { libc::unshare(libc::CLONE_NEWNET) } == 0)
-            .then(|| File::open("/proc/thread-self/ns/net").ok())
+        // SAFETY: it changes only this short-lived thread's namespace.
+        let is_new = unsafe { libc::unshare(libc::CLONE_NEWNET) } == 0;
+        is_new.then(|| File::open("/proc/thread-self/ns/net").ok())
     };
     thread::spawn(make).join().unwrap().flatten()
 }
