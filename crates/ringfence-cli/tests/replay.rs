@@ -25,7 +25,7 @@ fn run_with_folder_in(
 ) -> TempDir {
     if let Ok(seat) = env::var(SEAT) {
         let (rank, id): (usize, Vec<u8>) = serde_json::from_str(&seat).unwrap();
-        let options = Options::new().global_rank(rank).timeout(Some(Duration::from_secs(60)));
+        let options = Options::new().timeout(Some(Duration::from_secs(60)));
         let all =
             Communicator::join(&UniqueId::from_bytes(&id).unwrap(), rank, ranks, options).unwrap();
         eprintln!("joined");

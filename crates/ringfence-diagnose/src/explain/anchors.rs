@@ -44,13 +44,8 @@ impl Anchors {
         let mut states = [start; LANES];
         let mut found: [Vec<Occurrence>; LANES] = Default::default();
         for index in 0..shortest {
-            for lane in 0..LANES {
-                self.step(
-                    &mut states[lane],
-                    heads[lane][index],
-                    bounds[lane] + index,
-                    &mut found[lane],
-                );
+            for (lane, head) in heads.iter().enumerate() {
+                self.step(&mut states[lane], head[index], bounds[lane] + index, &mut found[lane]);
             }
         }
         for lane in 0..LANES {

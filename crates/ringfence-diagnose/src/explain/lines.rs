@@ -14,7 +14,6 @@ const OVERLAP: usize = 4 << 10;
 const ESCAPE: u8 = 0x1b;
 
 /// Lines with no codes in them. A carriage return starts a new one under the same number.
-#[derive(Default)]
 pub struct Batch {
     /// Each line is followed by a newline.
     pub text: Vec<u8>,
@@ -38,19 +37,18 @@ impl Batch {
 }
 
 /// Calls `visit` with all of the lines, in order. Those before a read error are visited too.
-pub fn for_each_batch(mut reader: impl Read, mut visit: impl FnMut(&Batch)) -> io::Result<()> {
+pub fn for_each_batch(mut reader: impl Read, mut visit: impl FnMut(Batch)) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
-    let mut batch = Batch::default();
+
     let (mut number, mut kept, mut ending) = (1, 0, None);
     loop {
-        batch.text.clear();
-        batch.lines.clear();
+        let mut batch = Batch { text: Vec::with_capacity(BUFFER_BYTES + 1), lines: Vec::new() };
         let filled = match reader.read(&mut buffer[kept..]) {
             Ok(count) if count > 0 => kept + count,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             end => {
                 batch.push(number, &buffer[..kept], true);
-                visit(&batch);
+                visit(batch);
                 return end.map(drop);
             }
         };
@@ -66,7 +64,7 @@ pub fn for_each_batch(mut reader: impl Read, mut visit: impl FnMut(&Batch)) -> i
             batch.push(number, &buffer, may_hold_codes);
             start = BUFFER_BYTES - OVERLAP;
         }
-        visit(&batch);
+        visit(batch);
         buffer.copy_within(start..filled, 0);
         kept = filled - start;
     }

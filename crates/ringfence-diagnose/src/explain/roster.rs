@@ -186,11 +186,13 @@ impl Roster {
         {
             roster.hosts.insert(host, rank);
         }
+        let mut failing = Unique::default();
         for Sighting { subject, .. } in store.seen(&FAILED_TEST) {
             if let Some((host, rank)) = subject.host.zip(roster.rank_of(subject)) {
-                roster.hosts.insert(host, rank);
+                failing.insert(host, rank);
             }
         }
+        roster.hosts.0.extend(failing.0);
         roster
     }
 

@@ -1,7 +1,8 @@
 //! The single pass over a log, which looks for every signature at once.
 
 use std::io::{self, Read};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, mpsc};
+use std::thread;
 
 use foldhash::HashMap;
 use memchr::memmem::Finder;
@@ -19,6 +20,7 @@ use crate::rules::{RULES, rank_exception};
 
 /// More than spliced lines ever hold; it bounds the work on a line of garbage.
 const MOST_HITS_PER_LINE: usize = 32;
+const BATCHES_AHEAD: usize = 4;
 const MOST_REPORTS_OPEN: usize = 1 << 14;
 
 /// A job that prints these is getting on with its work.
@@ -103,7 +105,17 @@ pub fn scan(file: u32, reader: impl Read, store: &mut Store) -> (Mark, io::Resul
         tracebacks: Tracebacks::default(),
         last_named: HashMap::default(),
     };
-    let result = lines::for_each_batch(reader, |batch| scanner.batch(batch));
+    // Finding the anchors is about half of the work, so the rest goes on beside it.
+    let result = thread::scope(|scope| {
+        let (sender, receiver) = mpsc::sync_channel::<(Vec<Occurrence>, Batch)>(BATCHES_AHEAD);
+        let scanner = &mut scanner;
+        thread::Builder::new().spawn_scoped(scope, move || {
+            receiver.iter().for_each(|(anchors, batch)| scanner.batch(&batch, &anchors))
+        })?;
+        lines::for_each_batch(reader, |batch| {
+            drop(sender.send((MATCHER.anchors.find(&batch.text), batch)))
+        })
+    });
     (scanner.mark, result)
 }
 
@@ -117,8 +129,7 @@ struct Scanner<'s> {
 }
 
 impl Scanner<'_> {
-    fn batch(&mut self, batch: &Batch) {
-        let mut anchors = &self.matcher.anchors.find(&batch.text)[..];
+    fn batch(&mut self, batch: &Batch, mut anchors: &[Occurrence]) {
         for (number, place) in &batch.lines {
             let count = anchors.iter().take_while(|anchor| anchor.end <= place.end).count();
             self.line(*number, &batch.text[place.clone()], place.start, &anchors[..count]);

@@ -44,7 +44,8 @@ impl Template {
         let opening = pieces.next().unwrap_or_default();
         let (anchor, rest) = opening.split_at_checked(LONGEST_ANCHOR).unwrap_or((opening, ""));
         debug_assert!(!anchor.is_empty(), "{source:?} must open with a literal");
-        let mut parts = vec![Part::Literal(rest)];
+        // Comparing with an empty literal is far slower than with a real one: its pointer dangles.
+        let mut parts = Vec::from_iter((!rest.is_empty()).then_some(Part::Literal(rest)));
         for (name, literal) in pieces.filter_map(|piece| piece.split_once('}')) {
             parts.push(if name == " " {
                 Part::Spaces

@@ -105,10 +105,8 @@ type Cast<'r> = (Program, BTreeMap<u64, Group>, Vec<(usize, &'r RecordedCall)>);
 fn cast(run: &Run) -> Result<Cast<'_>, String> {
     let (mut program, mut groups, mut calls): Cast<'_> = Default::default();
     for process in &run.processes {
-        let seats = process.seats();
         // Where ranks are threads, nothing says which seats one thread held.
-        let has_threads =
-            seats.iter().map(|seat| seat.group).collect::<HashSet<_>>().len() < seats.len();
+        let has_threads = process.has_threads();
         let mut actors = HashMap::<Option<Seat>, usize>::new();
         let mut begun = HashSet::new();
         for call in &process.recording.calls {

@@ -25,10 +25,24 @@ impl Recorded {
         let bytes = read_whole(stream, MOST_BYTES)?;
         let mut recording = Recording::parse(&bytes).map_err(io::Error::other)?;
         recording.failure = recording.failure.as_deref().map(printable);
-        Ok(Self { file: printable(file), modified, recording })
+        let mut recorded = Self { file: printable(file), modified, recording };
+        if recorded.recording.global_rank.is_none() && !recorded.has_threads() {
+            // Without a launcher, the name has the process's rank in its first communicator.
+            let rank = file
+                .rsplit_once("rank-")
+                .and_then(|(_, rest)| rest.split_once('-')?.0.parse().ok());
+            recorded.recording.global_rank = rank;
+        }
+        Ok(recorded)
     }
 
-    pub(super) fn seats(&self) -> HashSet<Seat> {
+    /// Whether the process held several ranks of one group.
+    pub(super) fn has_threads(&self) -> bool {
+        let seats = self.seats();
+        seats.iter().map(|seat| seat.group).collect::<HashSet<_>>().len() < seats.len()
+    }
+
+    fn seats(&self) -> HashSet<Seat> {
         self.recording.calls.iter().map(|call| call.seat).collect()
     }
 }
