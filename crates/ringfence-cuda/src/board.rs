@@ -84,6 +84,8 @@ pub(crate) struct Desk {
     /// How many meetings of the start it has come to.
     pub meetings: AtomicU64,
     pub card: Card,
+    /// 1 once it has closed, and its kernels will touch no peer's memory again.
+    pub released: AtomicU64,
     /// Grows whenever `exports` change.
     pub version: AtomicU64,
     pub exports: [Export; EXPORTS],

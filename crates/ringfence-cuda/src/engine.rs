@@ -1,7 +1,7 @@
 //! One rank's GPU side of a communicator.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,10 @@ use crate::{Device, janitor, lock, try_lock};
 /// How long `close` lets enqueued calls run, and then how long failed ones have to stop.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
 
+/// How long `close` waits for the peers' own. Programs often reset the device right afterwards, so
+/// memory is better freed there than in the background.
+const PARTING_TIME: Duration = Duration::from_millis(100);
+
 pub struct Engine {
     core: Arc<Core>,
     device: usize,
@@ -28,6 +32,7 @@ pub struct Engine {
 /// What the janitor shares.
 pub(crate) struct Core {
     group: Arc<Group>,
+    board: Board,
     pub sentinel: Arc<Sentinel>,
     closed: AtomicBool,
     /// `None` once freed.
@@ -50,7 +55,7 @@ impl Engine {
             let launcher = Launcher::new(Site::open(&board, &gpu, interrupt)?)?;
             let (path, launcher) = (launcher.site.path.name(), Mutex::new(Some(launcher)));
             let (sentinel, closed) = (Sentinel::post(&board)?, AtomicBool::new(false));
-            let core = Arc::new(Core { group: group.clone(), sentinel, closed, launcher });
+            let core = Arc::new(Core { group: group.clone(), board, sentinel, closed, launcher });
             janitor::adopt(&core)?;
             Ok(Self { core, device, path })
         };
@@ -137,6 +142,12 @@ impl Engine {
                 launcher.sharing.release();
                 launcher.site.imports.clear();
             }
+            // Pairs with the Acquire load in `peers_have_left`.
+            self.core.board.desk(self.core.group.rank()).released.store(1, Release);
+            let began = Instant::now();
+            while !self.core.peers_have_left() && began.elapsed() < PARTING_TIME {
+                nap(began);
+            }
             janitor::tidy();
         }
     }
@@ -163,8 +174,10 @@ impl Core {
 
     /// Until then, a peer's kernel may still read this rank's arena.
     pub fn peers_have_left(&self) -> bool {
-        (0..self.group.size())
-            .all(|rank| rank == self.group.rank() || self.group.absence(rank).is_some())
+        let has_left = |rank| {
+            self.board.desk(rank).released.load(Acquire) == 1 || self.group.absence(rank).is_some()
+        };
+        (0..self.group.size()).all(has_left)
     }
 
     pub fn fail(&self, error: Error) -> Error {

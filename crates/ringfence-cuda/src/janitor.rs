@@ -60,10 +60,25 @@ fn is_forked() -> bool {
 }
 
 fn start_work() -> Option<MutexGuard<'static, ()>> {
-    try_lock(&AT_WORK).filter(|_| !is_forked() && !EXITING.load(Acquire))
+    let began = Instant::now();
+    while !is_forked() && !EXITING.load(Acquire) && began.elapsed() < Duration::from_secs(1) {
+        match try_lock(&AT_WORK) {
+            Some(at_work) => return Some(at_work),
+            None => nap(began),
+        }
+    }
+    None
 }
 
 fn look_after_all(cores: &[Arc<Core>]) {
+    for core in cores {
+        let was_reset = |launcher: &mut Launcher| launcher.site.was_reset();
+        if let Some(stale) = try_lock(&core.launcher).and_then(|mut slot| slot.take_if(was_reset)) {
+            // The driver has freed it all, and would crash on the handles.
+            std::mem::forget(stale);
+            CORES.retain(|other| !Arc::ptr_eq(other, core));
+        }
+    }
     for core in cores.iter().filter(|core| !core.is_closed()) {
         if let Some(launcher) = try_lock(&core.launcher).as_mut().and_then(|slot| slot.as_mut())
             && let Err(error) = look_after(launcher)

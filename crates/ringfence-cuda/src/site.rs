@@ -88,7 +88,9 @@ pub(crate) struct Site {
     pub stream: Stream,
     /// The peers' arenas.
     pub imports: Vec<Import>,
-    _local: DeviceBuffer,
+    local: DeviceBuffer,
+    /// What the driver said of `local` at the start.
+    witness: Option<Allocation>,
     _arena: Option<DeviceBuffer>,
     pinned: Registration,
     _host_arenas: Option<Registration>,
@@ -188,14 +190,15 @@ impl Site {
             },
             stream,
             imports,
-            _local: local,
+            witness: Allocation::of(device.driver, local.address() as u64)?,
+            local,
             _arena: arena,
             pinned,
             _host_arenas: host_arenas,
         };
         site.team.arenas[..ranks].copy_from_slice(&arenas);
         site.team.watch = abi::Watch {
-            local: site._local.address() as u64,
+            local: site.local.address() as u64,
             report: site.address_of(&board.pinned().reports[rank]),
             abort: site.address_of(&board.pinned().abort),
         };
@@ -210,6 +213,12 @@ impl Site {
     #[inline]
     pub fn ranks(&self) -> usize {
         self.team.ranks as usize
+    }
+
+    /// Whether the program has reset the device, which frees all that was made on it.
+    pub fn was_reset(&self) -> bool {
+        let now = Allocation::of(self.device.driver, self.local.address() as u64);
+        now.is_ok_and(|now| now.map(|now| now.id) != self.witness.map(|then| then.id))
     }
 
     /// Whether peers may work on a rank's own buffers.
