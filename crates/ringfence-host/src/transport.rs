@@ -132,7 +132,12 @@ impl dyn Peers + '_ {
         } else {
             format!("{who} held up the ranks that had not {step}")
         };
-        Error::new(ErrorKind::Timeout, late, format!("{call} timed out after {waited:.1?}: {what}"))
+        let advice = "if it is only slow, raise the timeout or RINGFENCE_TIMEOUT";
+        Error::new(
+            ErrorKind::Timeout,
+            late,
+            format!("{call} timed out after {waited:.1?}: {what}; {advice}"),
+        )
     }
 }
 
