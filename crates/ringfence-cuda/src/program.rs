@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, RankPlan, Verified};
+use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, Verified};
 use ringfence_proto::{Call, Error, ErrorKind, ReduceOp, Result};
 
 use crate::abi::{self, MAX_RANKS, ROW_BYTES, VECTOR_BYTES};
@@ -131,15 +131,9 @@ impl Programs {
     }
 }
 
-/// How much of each block the host executor takes at a time. A test holds the two to the same bits.
+/// How much of each block the host executor takes at a time.
 pub(crate) fn window_bytes(plan: &Plan, chunks_per_block: u64) -> u64 {
-    const FOOTPRINT: u64 = 2 << 20;
-    const LONGEST_CHUNK: u64 = 64 << 10;
-    let most = |chunks: fn(&RankPlan) -> u32| plan.ranks.iter().map(chunks).max().unwrap_or(0);
-    let private = most(|rank| rank.scratch_chunks) + 2 * plan.chunks;
-    let chunk =
-        (FOOTPRINT / u64::from(most(|rank| rank.shared_chunks).max(private))).min(LONGEST_CHUNK);
-    (chunk / 64 * 64).max(8) * chunks_per_block
+    ringfence_host::longest_chunk(plan) as u64 * chunks_per_block
 }
 
 #[cold]

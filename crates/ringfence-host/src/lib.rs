@@ -16,7 +16,7 @@ mod sync;
 mod transport;
 
 pub use arena::MAX_RANKS;
-pub use executor::{Disagreement, Executor, blame_counts, check_fits, mover};
+pub use executor::{Disagreement, Executor, blame_counts, check_fits, longest_chunk, mover};
 pub use group::Group;
 pub use heap::Allocation;
 pub use mailbox::{Mailbox, Pipes, bytes_at, bytes_at_mut};

@@ -29,6 +29,16 @@ fn footprint(plan: &Plan) -> (usize, usize) {
     (most(|rank| rank.shared_chunks), most(|rank| rank.scratch_chunks) + 2 * plan.chunks as usize)
 }
 
+/// The bytes of each chunk in a full window. Where an element falls in its window decides the order
+/// of its fold, so every executor that is to give the same bits cuts windows by this.
+pub fn longest_chunk(plan: &Plan) -> usize {
+    let (shared, private) = footprint(plan);
+    match (WINDOW_BYTES / shared.max(private)).min(MAX_CHUNK_BYTES) {
+        bytes @ 64.. => bytes / 64 * 64,
+        _ => WIDEST_ELEMENT,
+    }
+}
+
 /// Refuses a plan that this executor cannot run. It runs no other.
 pub fn check_fits(verified: &Verified) -> Result<()> {
     let plan = verified.plan();
@@ -141,11 +151,7 @@ impl LanesRun {
     #[cold]
     fn admit(&mut self, schedule: &Arc<Verified>) -> Result<usize> {
         check_fits(schedule)?;
-        let (shared, private) = footprint(schedule.plan());
-        let longest_chunk = match (WINDOW_BYTES / shared.max(private)).min(MAX_CHUNK_BYTES) {
-            bytes @ 64.. => bytes / 64 * 64,
-            _ => WIDEST_ELEMENT,
-        };
+        let longest_chunk = longest_chunk(schedule.plan());
         self.known.push((schedule.clone(), longest_chunk));
         Ok(longest_chunk)
     }

@@ -21,7 +21,7 @@ use ringfence_proto::{CallKind, Error, Request, Result, Tuning};
 use self::exchange::Exchange;
 pub use self::exchange::{Disagreement, blame_counts};
 use self::lanes::LanesRun;
-pub use self::lanes::check_fits;
+pub use self::lanes::{check_fits, longest_chunk};
 use self::mover::Mover;
 use self::rounds::RoundsRun;
 use self::seat::Seat;
