@@ -134,4 +134,27 @@ impl Plan {
             _ => self.chunks,
         }
     }
+
+    /// Every chunk of that buffer on every rank.
+    pub fn chunks_of(&self, buffer: Buffer) -> impl Iterator<Item = Address> {
+        (0..self.ranks.len() as u32).flat_map(move |rank| {
+            (0..self.buffer_chunks(rank, buffer)).map(move |chunk| Address { rank, buffer, chunk })
+        })
+    }
+
+    /// The same for an input and an output chunk that coincide when a call is in place.
+    pub fn alias(&self, address: Address) -> Address {
+        let Address { rank, buffer: buffer @ (Buffer::Input | Buffer::Output), chunk } = address
+        else {
+            return address;
+        };
+        let shares_before = if self.collective.is_share(buffer) { rank } else { 0 };
+        let chunk = chunk + shares_before * self.buffer_chunks(rank, buffer);
+        Address { rank, buffer: Buffer::Input, chunk }
+    }
+
+    /// The same for addresses that this plan takes for one chunk.
+    pub fn cell(&self, address: Address) -> Address {
+        if self.placement == Placement::InPlace { self.alias(address) } else { address }
+    }
 }

@@ -1,6 +1,8 @@
 //! Steps one rank's lanes through any verified plan, on one thread.
 
-use ringfence_plan::{Action, Event, Lane, Move};
+use std::collections::HashSet;
+
+use ringfence_plan::{Action, Address, Event, Lane, Move, Plan};
 
 /// What the steps act on.
 pub trait Machine {
@@ -51,4 +53,45 @@ impl Cursor {
             _ => None,
         })
     }
+}
+
+struct Recorder {
+    rank: u32,
+    happened: HashSet<Event>,
+    moves: Vec<(u32, Move)>,
+}
+
+impl Machine for Recorder {
+    fn transfer(&mut self, step: &Move) {
+        for offset in 0..step.chunks {
+            let shift = |address: &Address| Address { chunk: address.chunk + offset, ..*address };
+            let [sources, destinations] =
+                [&step.sources, &step.destinations].map(|all| all.iter().map(shift).collect());
+            self.moves.push((self.rank, Move { sources, destinations, chunks: 1 }));
+        }
+    }
+
+    fn signal(&mut self, index: u32) {
+        self.happened.insert(Event { rank: self.rank, index });
+    }
+
+    fn has_happened(&self, event: Event) -> bool {
+        self.happened.contains(&event)
+    }
+}
+
+/// All ranks' moves, chunk by chunk, in one order in which they could run. A verified plan has no
+/// race, so that order computes what all do.
+pub fn moves_in_order(plan: &Plan) -> Vec<(u32, Move)> {
+    let mut recorder = Recorder { rank: 0, happened: HashSet::new(), moves: Vec::new() };
+    let mut cursors: Vec<_> = plan.ranks.iter().map(|_| Cursor::default()).collect();
+    cursors.iter_mut().zip(&plan.ranks).for_each(|(cursor, part)| cursor.restart(&part.lanes));
+    let mut moved = true;
+    while std::mem::take(&mut moved) {
+        for (rank, (cursor, part)) in cursors.iter_mut().zip(&plan.ranks).enumerate() {
+            recorder.rank = rank as u32;
+            moved |= cursor.advance(&part.lanes, &mut recorder);
+        }
+    }
+    recorder.moves
 }

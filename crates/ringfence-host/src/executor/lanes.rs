@@ -7,68 +7,14 @@
 
 use std::sync::Arc;
 
-use ringfence_plan::{Action, Address, Buffer, Event, Move, Placement, Plan, Verified};
-use ringfence_proto::{Blocks, Cursor, Error, ErrorKind, Machine, Request, Result};
+use ringfence_plan::{Address, Buffer, Event, Move, Placement, Plan, Verified};
+use ringfence_proto::{Blocks, Cursor, Machine, Request, Result};
 
+use super::admitted::Admitted;
 use super::copy::{Route, copy};
 use super::mover::{Mover, Workspace, factor_of, scale};
 use super::seat::Seat;
-use crate::arena::{MAX_EVENTS, STAGE_BYTES};
 use crate::transport::{Prepared, Progress};
-
-/// What a window should take of a rank's stage, and again of its private memory.
-const WINDOW_BYTES: usize = 2 << 20;
-const MAX_CHUNK_BYTES: usize = 64 << 10;
-const WIDEST_ELEMENT: usize = 8;
-
-/// The most chunks that any rank needs in shared memory, and in private memory.
-fn footprint(plan: &Plan) -> (usize, usize) {
-    let most = |chunks: fn(&ringfence_plan::RankPlan) -> u32| {
-        plan.ranks.iter().map(chunks).max().unwrap_or(0) as usize
-    };
-    (most(|rank| rank.shared_chunks), most(|rank| rank.scratch_chunks) + 2 * plan.chunks as usize)
-}
-
-/// The bytes of each chunk in a full window. Where an element falls in its window decides the order
-/// of its fold, so every executor that is to give the same bits cuts windows by this.
-pub fn longest_chunk(plan: &Plan) -> usize {
-    let (shared, private) = footprint(plan);
-    match (WINDOW_BYTES / shared.max(private)).min(MAX_CHUNK_BYTES) {
-        bytes @ 64.. => bytes / 64 * 64,
-        _ => WIDEST_ELEMENT,
-    }
-}
-
-/// Refuses a plan that this executor cannot run. It runs no other.
-pub fn check_fits(verified: &Verified) -> Result<()> {
-    let plan = verified.plan();
-    let refuse = |why: String| {
-        Err(Error::new(ErrorKind::Configuration, [], format!("schedule {:?} {why}", plan.name)))
-    };
-    let (shared, private) = footprint(plan);
-    let limit = STAGE_BYTES / WIDEST_ELEMENT;
-    if shared.max(private) > limit {
-        return refuse(format!(
-            "needs {} chunks of buffer on one rank; the limit is {limit}",
-            shared.max(private)
-        ));
-    }
-    for (rank, part) in plan.ranks.iter().enumerate() {
-        if part.events as usize > MAX_EVENTS {
-            return refuse(format!(
-                "needs {} signals on one rank; the limit is {MAX_EVENTS}",
-                part.events
-            ));
-        }
-        let is_foreign =
-            |address: &Address| address.rank as usize != rank && address.buffer != Buffer::Shared;
-        let reaches_out = |action: &Action| matches!(action, Action::Move(step) if step.sources.iter().chain(&step.destinations).any(is_foreign));
-        if part.lanes.iter().flatten().any(|step| reaches_out(&step.action)) {
-            return refuse("touches another rank's private memory".to_owned());
-        }
-    }
-    Ok(())
-}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
@@ -102,9 +48,10 @@ struct Window {
 #[derive(Default)]
 pub struct LanesRun {
     schedule: Option<Arc<Verified>>,
-    /// Those that have passed [`check_fits`], each with the longest chunk that its window may have.
-    known: Vec<(Arc<Verified>, usize)>,
+    admitted: Admitted,
     longest_chunk: usize,
+    /// Whether each fold is a whole reduction, and so divides an average itself.
+    whole_folds: bool,
     always_copied: bool,
     /// The length of each block in bytes, and how much of it earlier windows covered.
     block: usize,
@@ -123,11 +70,10 @@ impl LanesRun {
         prepared: &Prepared,
         schedule: &Arc<Verified>,
     ) -> Result<()> {
-        self.longest_chunk = match self.known.iter().find(|(known, _)| Arc::ptr_eq(known, schedule))
-        {
-            Some((_, longest_chunk)) => *longest_chunk,
-            None => self.admit(schedule)?,
-        };
+        self.block = prepared.call.count as usize * request.dtype.size();
+        let (written, root) = (schedule, prepared.call.root);
+        let (schedule, longest_chunk) = self.admitted.form(written, root, self.block)?;
+        (self.longest_chunk, self.whole_folds) = (longest_chunk, written.folds_in_rank_order());
         let rank = seat.group().rank();
         let is_whole = |blocks: &Blocks| matches!(blocks, Blocks::Whole(_));
         let lends_both = request.has_input(rank)
@@ -135,25 +81,17 @@ impl LanesRun {
             && is_whole(&request.input)
             && is_whole(&request.output);
         let placement = schedule.plan().placement;
-        // In place, a plan may use all of the longer buffer as working space.
-        let spoils_input =
-            placement == Placement::InPlace && request.blocked_sides() == (true, false);
+        // In place, a plan as written may use all of the longer buffer as working space.
+        let spoils_input = placement == Placement::InPlace
+            && request.blocked_sides() == (true, false)
+            && Arc::ptr_eq(schedule, written);
         self.always_copied = !lends_both
             || placement != prepared.placement
             || schedule.overwrites_input()
             || spoils_input
             || prepared.call.premultiplied;
-        self.block = prepared.call.count as usize * request.dtype.size();
         (self.done, self.phase, self.schedule) = (0, Phase::BetweenWindows, Some(schedule.clone()));
         Ok(())
-    }
-
-    #[cold]
-    fn admit(&mut self, schedule: &Arc<Verified>) -> Result<usize> {
-        check_fits(schedule)?;
-        let longest_chunk = longest_chunk(schedule.plan());
-        self.known.push((schedule.clone(), longest_chunk));
-        Ok(longest_chunk)
     }
 
     /// Runs up to one window.
@@ -184,7 +122,7 @@ impl LanesRun {
             }
             (self.phase, progress) = (Phase::Running, Progress::Moved);
         }
-        let whole_folds = schedule.folds_in_rank_order();
+        let whole_folds = self.whole_folds;
         while self.window.bytes > 0 && !self.cursor.is_finished() {
             if self
                 .cursor
@@ -332,6 +270,8 @@ impl Machine for Driver<'_> {
         let adjacent = input.stride == chunks_per_block * chunk;
         let (runs, run_chunks) =
             if adjacent { (1, step.chunks as usize) } else { (step.chunks as usize, 1) };
+        let sends = step.destinations.iter().any(|address| address.buffer == Buffer::Shared);
+        let route = if sends { Route::ToPeer } else { Route::Plain };
         for run in 0..runs {
             let locate = |address: &Address| {
                 let index = address.chunk as usize + run;
@@ -352,7 +292,7 @@ impl Machine for Driver<'_> {
                     destinations,
                     run_chunks * chunk,
                     self.whole_folds,
-                    Route::Plain,
+                    route,
                 )
             };
         }

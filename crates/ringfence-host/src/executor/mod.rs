@@ -3,6 +3,7 @@
 //! Every call starts with a meeting at which ranks compare fingerprints. Built-ins then run as
 //! [`rounds`], any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
 
+mod admitted;
 mod binding;
 mod copy;
 mod exchange;
@@ -18,10 +19,10 @@ use ringfence_plan::Placement;
 use ringfence_plan::builtin::Algorithm;
 use ringfence_proto::{CallKind, Error, Request, Result, Tuning};
 
+pub use self::admitted::{check_fits, longest_chunk};
 use self::exchange::Exchange;
 pub use self::exchange::{Disagreement, blame_counts};
 use self::lanes::LanesRun;
-pub use self::lanes::{check_fits, longest_chunk};
 use self::mover::Mover;
 use self::rounds::RoundsRun;
 use self::seat::Seat;

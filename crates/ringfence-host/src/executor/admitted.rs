@@ -1,0 +1,107 @@
+//! Which plans the general executor can run, and in what form.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ringfence_plan::{Action, Address, Buffer, Plan, Verified};
+use ringfence_proto::{Error, ErrorKind, Liberties, Result, lean};
+
+use crate::arena::{MAX_EVENTS, STAGE_BYTES};
+
+/// What a window should take of a rank's stage, and again of its private memory.
+const WINDOW_BYTES: usize = 2 << 20;
+const MAX_CHUNK_BYTES: usize = 64 << 10;
+const WIDEST_ELEMENT: usize = 8;
+/// A lean plan moves one chunk at a time, which pays only where chunks are long enough.
+const LEAN_CHUNK_BYTES: usize = 256;
+
+/// The most chunks that any rank needs in shared memory, and in private memory.
+fn footprint(plan: &Plan) -> (usize, usize) {
+    let most = |chunks: fn(&ringfence_plan::RankPlan) -> u32| {
+        plan.ranks.iter().map(chunks).max().unwrap_or(0) as usize
+    };
+    (most(|rank| rank.shared_chunks), most(|rank| rank.scratch_chunks) + 2 * plan.chunks as usize)
+}
+
+/// The bytes of each chunk in a full window. Where an element falls in its window decides the order
+/// of its fold, so every executor that is to give the same bits cuts windows by this.
+pub fn longest_chunk(plan: &Plan) -> usize {
+    let (shared, private) = footprint(plan);
+    match (WINDOW_BYTES / shared.max(private)).min(MAX_CHUNK_BYTES) {
+        bytes @ 64.. => bytes / 64 * 64,
+        _ => WIDEST_ELEMENT,
+    }
+}
+
+/// Refuses a plan that this executor cannot run. It runs no other.
+pub fn check_fits(verified: &Verified) -> Result<()> {
+    let plan = verified.plan();
+    let refuse = |why: String| {
+        Err(Error::new(ErrorKind::Configuration, [], format!("schedule {:?} {why}", plan.name)))
+    };
+    let (shared, private) = footprint(plan);
+    let limit = STAGE_BYTES / WIDEST_ELEMENT;
+    if shared.max(private) > limit {
+        return refuse(format!(
+            "needs {} chunks of buffer on one rank; the limit is {limit}",
+            shared.max(private)
+        ));
+    }
+    for (rank, part) in plan.ranks.iter().enumerate() {
+        if part.events as usize > MAX_EVENTS {
+            return refuse(format!(
+                "needs {} signals on one rank; the limit is {MAX_EVENTS}",
+                part.events
+            ));
+        }
+        let is_foreign =
+            |address: &Address| address.rank as usize != rank && address.buffer != Buffer::Shared;
+        let reaches_out = |action: &Action| matches!(action, Action::Move(step) if step.sources.iter().chain(&step.destinations).any(is_foreign));
+        if part.lanes.iter().flatten().any(|step| reaches_out(&step.action)) {
+            return refuse("touches another rank's private memory".to_owned());
+        }
+    }
+    Ok(())
+}
+
+struct Entry {
+    written: Arc<Verified>,
+    longest_chunk: usize,
+    /// For each root that a long call has had.
+    lean: HashMap<u32, Arc<Verified>>,
+}
+
+/// The schedules that have passed [`check_fits`].
+#[derive(Default)]
+pub struct Admitted(Vec<Entry>);
+
+impl Admitted {
+    /// The plan to run on blocks of `bytes`, and the longest chunk that its window may have.
+    pub fn form(
+        &mut self,
+        written: &Arc<Verified>,
+        root: u32,
+        bytes: usize,
+    ) -> Result<(&Arc<Verified>, usize)> {
+        let known = self.0.iter().position(|entry| Arc::ptr_eq(&entry.written, written));
+        let index = known.unwrap_or(self.0.len());
+        if known.is_none() {
+            check_fits(written)?;
+            let longest_chunk = longest_chunk(written.plan());
+            self.0.push(Entry { written: written.clone(), longest_chunk, lean: HashMap::new() });
+        }
+        let entry = &mut self.0[index];
+        if bytes < LEAN_CHUNK_BYTES * written.plan().chunks as usize {
+            return Ok((&entry.written, entry.longest_chunk));
+        }
+        let fits = |lean: &Verified| {
+            check_fits(lean).is_ok() && longest_chunk(lean.plan()) >= entry.longest_chunk
+        };
+        let make = || {
+            lean(written, root, Liberties::default())
+                .filter(fits)
+                .map_or_else(|| written.clone(), Arc::new)
+        };
+        Ok((entry.lean.entry(root).or_insert_with(make), entry.longest_chunk))
+    }
+}

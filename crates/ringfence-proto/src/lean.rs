@@ -1,0 +1,41 @@
+//! Rewrites a schedule without the copies that only MSCCL's runtimes need.
+//!
+//! The algorithm stays: data passes between the same ranks, and each rank folds the same operands
+//! in the same order, so the bits are the same. What goes is the way through mailboxes and scratch
+//! within a rank. The verifier proves the result like any other plan.
+
+mod flow;
+mod lanes;
+mod moves;
+
+use ringfence_plan::{Plan, Verified, verify};
+
+use self::flow::Flow;
+
+/// What an executor allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Liberties {
+    /// A rank may read and write its peers' own buffers, once all have begun the call and until
+    /// all have ended it.
+    pub direct: bool,
+    /// One move may stand for a chain of folds. The operator must commute bit for bit, and the
+    /// executor must round after each operand.
+    pub fused: bool,
+}
+
+/// The lean form of `schedule` for a call with that root. `None` if it is past the verifier's limits.
+pub fn lean(schedule: &Verified, root: u32, liberties: Liberties) -> Option<Verified> {
+    let written = schedule.plan();
+    let mut flow = Flow::trace(written, root)?;
+    if liberties.fused {
+        flow.fuse();
+    }
+    let moves = moves::of(&flow, written, liberties.direct);
+    let plan = Plan {
+        name: written.name.clone(),
+        root: written.collective.is_rooted().then_some(root),
+        ranks: lanes::of(written, moves),
+        ..*written
+    };
+    verify(plan).ok()
+}
