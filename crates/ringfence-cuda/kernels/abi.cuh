@@ -23,7 +23,8 @@ struct alignas(16) Vector {
 
 struct Arithmetic {
   Family family;
-  u16 variant, tuned;
+  u16 variant;
+  u8 tuned, stepwise;
   Operator op;
   u32 divisor;
   u64 factor, factor_address;
@@ -113,7 +114,7 @@ struct Collective {
   u64 lines, work, stripe, fold_bytes;
   Arithmetic arithmetic;
   Route route;
-  Program program;
+  Program program, direct_program;
   Team team;
   Peer peers[MAX_RANKS];
 };

@@ -22,19 +22,27 @@ inline void run_direct() {
   // Shares are contiguous: each process pays a TLB miss for every page that it touches.
   u64 width = divide_up(longest, route.shares * ROW) * ROW;
   spread_moves(moves, route.share * width, width, &call.arithmetic, shape_of, extent_of);
+  admit_next_kernel();
   meet();
 }
 
-__noinline__ void run_general() {
-  Program program = call.program;
+// A compiled plan: on this rank's buffers and the arenas or, if `direct`, on all ranks' buffers.
+__noinline__ void run_general(bool direct) {
+  Program program = direct ? call.direct_program : call.program;
 #pragma unroll 1
   for (u32 rank = 0; rank < call.team.ranks; rank++)
     program.chunk_bytes = greatest(program.chunk_bytes, hellos[rank].longest_and_offered >> 1);
+  auto caller_block = [&](Place place) {
+    if (!direct) return side_extent(call.peers[place.block].side, place.space);
+    u64 first = place.space == INPUT ? hellos[place.rank].input : hellos[place.rank].output;
+    return Extent{first + place.block * call.fold_bytes, call.fold_bytes};
+  };
   u32 passes = 0;
-  run_program(
-      program, &call.arithmetic,
-      [](Place place) { return side_extent(call.peers[place.block].side, place.space); },
-      [&](u32 rank) { return work_area(rank, passes); }, [] { return meet(); }, [&] { passes++; });
+  bool finished = run_program(
+      program, &call.arithmetic, caller_block, [&](u32 rank) { return work_area(rank, passes); },
+      [] { return meet(); }, [&] { passes++; });
+  admit_next_kernel();
+  if (direct && finished) meet();
 }
 
 inline bool all_offered() {
@@ -42,14 +50,17 @@ inline bool all_offered() {
   return __all_sync(WHOLE_WARP, peer >= call.team.ranks || hellos[peer].longest_and_offered & 1);
 }
 
-// `start` repeats the argument's first field. It is read from the constant bank, so what it points
-// to arrives together with the rest of the argument.
+// The next kernel is admitted only after the greeting: it would otherwise take room on the GPU that
+// a peer's kernel may still need.
+//
+// `start` repeats the argument's first field, to be read before the copy is complete.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     collective(const __grid_constant__ Collective argument, Start start) {
   Progress progress;
   bool poisoned = false;
-  if (threadIdx.x < WARP) progress = start.local->blocks[blockIdx.x], poisoned = load_relaxed(start.poison);
   copy_argument(call, argument, THREADS);
+  await_previous_kernel();
+  if (threadIdx.x < WARP) progress = start.local->blocks[blockIdx.x], poisoned = load_relaxed(start.poison);
   if (threadIdx.x < WARP) meetings[threadIdx.x] = progress.meetings;
   if (threadIdx.x == 0) before = progress;
 
@@ -57,10 +68,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (call.one_shot_tile) {
       run_one_shot();
     } else if (greet()) {
-      if (all_offered())
+      bool direct = all_offered();
+      if (direct && !call.direct_program.words)
         run_direct();
       else
-        run_general();
+        run_general(direct);
     }
   }
   if (threadIdx.x == 0)

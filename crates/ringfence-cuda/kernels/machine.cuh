@@ -79,6 +79,11 @@ inline u64 nanoseconds() {
 
 inline void nap() { asm volatile("nanosleep.u32 200;"); }
 
+// From sm_90 on a kernel may start before its predecessor has ended, which hides the launch. There
+// the host removes these comment marks. Nothing but the argument is read before the first of them.
+inline void await_previous_kernel() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
+inline void admit_next_kernel() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
+
 inline float half_to_float(u16 half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));

@@ -84,6 +84,14 @@ inline void combine(typename T::Wide (&total)[LANES], const typename T::Wide (&n
     each([&](auto a, auto b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; });
 }
 
+// Rounds partial results to a 16-bit type, as a schedule does that stores them between its steps.
+template <class T, u32 LANES> inline void round_halves(typename T::Wide (&total)[LANES]) {
+  if constexpr (sizeof(typename T::Raw) == 2) {
+#pragma unroll
+    for (u32 i = 0; i < LANES; i++) total[i] = T::widen(T::narrow(total[i], 0), 0);
+  }
+}
+
 // The lanes shift through one call site, since each costs the driver time to compile.
 template <class Wide, u32 LANES, class Map> inline void map_in_turn(Wide (&lanes)[LANES], Map map) {
 #pragma unroll 1
@@ -135,6 +143,7 @@ __noinline__ void fold(const Operand *operands, Piece piece, u32 whole, Extra ex
       queue[0] = queue[1], queue[1] = queue[2], queue[2] = queue[3];
       if (source > 0 || extra == SCALE) {
         combine<T>(total, next, op, variant);
+        if (arithmetic->stepwise) round_halves<T>(total);
       } else {
 #pragma unroll
         for (u32 i = 0; i < LANES; i++) total[i] = next[i];
@@ -169,7 +178,7 @@ inline float exact_reciprocal(u32 divisor) { return __uint_as_float((128 - __ffs
 // The tuned fold: sums and averages of the floats that models use, in whole aligned vectors. It
 // loads `BATCH` sources at once, for as many rows as make up the loads in flight.
 template <class T>
-__noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
+__noinline__ void sum(const Operand *operands, Piece piece, u32 divisor, bool stepwise) {
   using Raw = typename T::Raw;
   constexpr u32 LANES = sizeof(Vector) / sizeof(Raw), BATCH = 2, ROWS = ROWS_IN_FLIGHT / BATCH;
 #pragma unroll 1
@@ -200,6 +209,7 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor) {
           for (u32 lane = 0; lane < LANES; lane++)
             totals[row][lane] = T::add(totals[row][lane], T::widen(element<Raw>(loaded[i][row], lane), 0));
         });
+        if (stepwise) each_row([&](u32 row, u32) { round_halves<T>(totals[row]); });
       }
     }
     float reciprocal = exact_reciprocal(divisor);
@@ -251,9 +261,9 @@ __noinline__ void move_piece(const Operand *operands, Piece piece, bool regular,
   if (copies && whole == piece.bytes) return fan_out(operands, piece);
   u32 divisor = extra == DIVIDE ? arithmetic->divisor : 1;
   if (arithmetic->tuned && piece.sources > 1 && whole == piece.bytes && __popc(divisor) == 1) {
-    if (arithmetic->family == FLOAT32) return sum<Float32>(operands, piece, divisor);
-    if (arithmetic->family == BFLOAT16) return sum<Bfloat16>(operands, piece, divisor);
-    return sum<Float16>(operands, piece, divisor);
+    if (arithmetic->family == FLOAT32) return sum<Float32>(operands, piece, divisor, false);
+    if (arithmetic->family == BFLOAT16) return sum<Bfloat16>(operands, piece, divisor, arithmetic->stepwise);
+    return sum<Float16>(operands, piece, divisor, arithmetic->stepwise);
   }
   switch (copies ? INT32 : arithmetic->family) {
     case INT8: return fold<Integer<u8, u32>>(operands, piece, whole, extra, arithmetic);

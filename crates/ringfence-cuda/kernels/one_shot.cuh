@@ -115,6 +115,7 @@ inline void run_one_shot() {
   const OneShot shot{};
   shot.send();
   if (!greet()) return;
+  admit_next_kernel();
 
   const Arithmetic &arithmetic = call.arithmetic;
   u32 divisor = greatest(arithmetic.divisor, 1u);

@@ -10,13 +10,14 @@ struct Place {
   u32 rank, block, chunk;
 };
 
-// `caller_block` and `work_area` locate memory; `between_waves` may give up by returning false.
+// `caller_block` and `work_area` locate memory; `between_waves` may give up by returning false,
+// and then so does this.
 template <class CallerBlock, class WorkArea, class BetweenWaves, class AfterPass>
-inline void run_program(Program program, const Arithmetic *arithmetic,
+inline bool run_program(Program program, const Arithmetic *arithmetic,
                                    CallerBlock caller_block, WorkArea work_area,
                                    BetweenWaves between_waves, AfterPass after_pass) {
   const u64 *words = program.words;
-  if (program.waves == 0) return;
+  if (program.waves == 0) return true;
   u64 columns = program.windows * program.window_chunk_bytes + program.chunk_bytes;
   u32 tile = least<u64>(round_to_vector(greatest<u64>(divide_up(columns, gridDim.x), 1)), program.widest_tile);
   u32 tiles_per_window = greatest((program.window_chunk_bytes + tile - 1) / tile, 1u);
@@ -27,11 +28,11 @@ inline void run_program(Program program, const Arithmetic *arithmetic,
     u64 column = (pass - window * tiles_per_window) * tile;
     u64 start = window * program.window_chunk_bytes * program.chunks_per_block + column;
     u32 bytes = left_of(chunk_bytes, column, tile);
-    if (bytes == 0) return;
+    if (bytes == 0) return true;
 #pragma unroll 1
     for (u32 wave = 0; wave < program.waves; wave++) {
       u64 moves = __ldg(words + wave);
-      if (wave > 0 && !between_waves()) return;
+      if (wave > 0 && !between_waves()) return false;
       auto shape_of = [&](u32 index) {
         u64 word = __ldg(words + u32(moves) + index);
         return Shape{u8(word >> 32), u8(word >> 40), Extra(word >> 48), bytes, u32(word)};

@@ -77,7 +77,9 @@ pub struct Arithmetic {
     /// 1 for signed integers and for e4m3.
     pub variant: u16,
     /// 1 where the tuned sum may serve: `f32`, `f16` and `bf16`.
-    pub tuned: u16,
+    pub tuned: u8,
+    /// 1 where a fold rounds after each operand, as the steps of a schedule do.
+    pub stepwise: u8,
     pub op: Operator,
     /// 0 unless the call is an average.
     pub divisor: u32,
@@ -206,6 +208,8 @@ pub struct Collective {
     pub arithmetic: Arithmetic,
     pub route: Route,
     pub program: Program,
+    /// Where it has words, it runs in place of `route`, on blocks of `fold_bytes`.
+    pub direct_program: Program,
     pub team: Team,
     pub peers: [Peer; MAX_RANKS],
 }

@@ -24,6 +24,7 @@ impl Arithmetic {
         Self {
             family,
             variant: variant.into(),
+            stepwise: 0,
             tuned: (tuned
                 && op == Operator::Sum
                 && dtype.is_float()

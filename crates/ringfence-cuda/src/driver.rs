@@ -20,6 +20,29 @@ pub(crate) type Handle = usize;
 #[repr(C)]
 pub(crate) struct IpcHandle(pub [u64; 8]);
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct Launch<'a> {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attribute: &'a LaunchAttribute,
+    pub attributes: c_uint,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub(crate) struct LaunchAttribute {
+    name: u64,
+    value: [u64; 8],
+}
+
+impl LaunchAttribute {
+    /// `PROGRAMMATIC_STREAM_SERIALIZATION`: the kernel itself waits for the one before it.
+    pub const STARTS_EARLY: Self = Self { name: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+}
+
 /// `CUstreamBatchMemOpParams`: a wait or a store that a stream makes without a kernel.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -180,11 +203,7 @@ functions! {
     cuModuleLoadData(module: *mut Handle, image: *const c_char);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
     cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: Handle);
-    cuLaunchKernel(
-        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-        block_x: c_uint, block_y: c_uint, block_z: c_uint,
-        shared_bytes: c_uint, stream: Handle, arguments: *mut *const c_void, extra: usize
-    );
+    cuLaunchKernelEx(launch: *const Launch, function: Handle, arguments: *mut *const c_void, extra: usize);
 }
 
 static DRIVER: OnceLock<Driver> = OnceLock::new();

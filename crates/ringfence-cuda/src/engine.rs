@@ -96,6 +96,22 @@ impl Engine {
         })
     }
 
+    /// Stands for the collectives so far, where processes take turns on the GPU. There a stream
+    /// that waits for an event keeps its process's turn to the end, although it has nothing to run.
+    pub fn mark(&self) -> Option<u64> {
+        lock(&self.core.launcher).as_ref()?.mark()
+    }
+
+    /// Makes a stream wait for a mark's collectives in a way that gives up the turn. It does
+    /// nothing in a graph, or after a failure.
+    ///
+    /// # Safety
+    /// `stream` is a stream of this GPU's primary context.
+    pub unsafe fn idle_until(&self, mark: u64, stream: usize) {
+        // SAFETY: the caller's promise.
+        self.with_launcher(|launcher| unsafe { launcher.idle_until(mark, stream) }).ok();
+    }
+
     /// The name of the plan that serves a call on plain device memory.
     pub fn algorithm(&self, prepared: &Prepared) -> Result<String> {
         self.with_launcher(|launcher| launcher.algorithm(prepared))

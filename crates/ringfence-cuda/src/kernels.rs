@@ -7,18 +7,22 @@ use std::sync::Mutex;
 
 use ringfence_proto::Result;
 
-use crate::driver::{Driver, Handle, Outcome, device_error};
+use crate::driver::{Driver, Handle, Launch, LaunchAttribute, Outcome, device_error};
+use crate::order::Lane;
 use crate::{Device, abi, lock};
 
 pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
 /// The PTX's target: the first GPUs with acquire and release accesses.
 const OLDEST_ARCHITECTURE: u32 = 70;
+/// The first GPUs on which a kernel can start before its predecessor has ended.
+const EARLY_START_ARCHITECTURE: u32 = 90;
 
 /// A kernel whose argument is an `A`. If it takes a second, that is the start of the first.
 pub(crate) struct Kernel<A> {
     driver: &'static Driver,
     function: Handle,
     pub threads: u32,
+    starts_early: bool,
     argument: PhantomData<fn(A)>,
 }
 
@@ -50,12 +54,17 @@ impl Kernels {
         if let Some(kernels) = loaded.get(&key) {
             return Ok(kernels);
         }
+        let starts_early = device.architecture()? >= EARLY_START_ARCHITECTURE;
         let text = without_entry(if gated { "collective" } else { "solo" });
+        let text = if starts_early { with_early_start(&text) } else { text };
         let (driver, _current, mut module) = (device.driver, device.enter()?, 0);
         // SAFETY: the text ends in a zero, and the module is never unloaded.
         unsafe { driver.cuModuleLoadData(&mut module, text.as_ptr().cast())? };
         let kernels = Self {
-            collective: Kernel::find(driver, module, (!gated).then_some(c"collective"))?,
+            collective: Kernel {
+                starts_early,
+                ..Kernel::find(driver, module, (!gated).then_some(c"collective"))?
+            },
             solo: Kernel::find(driver, module, gated.then_some(c"solo"))?,
             exchange: Kernel::find(driver, module, Some(c"exchange"))?,
         };
@@ -66,6 +75,11 @@ impl Kernels {
 fn without_entry(name: &str) -> String {
     let (before, rest) = PTX.split_once(&format!(".visible .entry {name}(")).unwrap_or((PTX, ""));
     [before, rest.split_once("\n}\n").map_or("", |(_, after)| after)].concat()
+}
+
+/// Turns on what `machine.cuh` wrote as comments, since older GPUs lack the instructions.
+fn with_early_start(text: &str) -> String {
+    text.replacen(".target sm_70", ".target sm_90", 1).replace("//sm_90 ", "")
 }
 
 impl<A> Kernel<A> {
@@ -81,26 +95,48 @@ impl<A> Kernel<A> {
                 driver.cuFuncGetAttribute(&mut threads, MAX_THREADS_PER_BLOCK, function)?;
             }
         }
-        Ok(Self { driver, function, threads: threads as u32, argument: PhantomData })
+        Ok(Self {
+            driver,
+            function,
+            threads: threads as u32,
+            starts_early: false,
+            argument: PhantomData,
+        })
     }
 
     /// # Safety
-    /// The kernel's context is current and `stream` belongs to it. All memory that `argument`
+    /// The kernel's context is current and the lane belongs to it. All memory that `argument`
     /// names stays valid until the kernel ends.
     #[inline]
-    pub unsafe fn launch(&self, [x, y]: [u32; 2], argument: &A, stream: Handle) -> Outcome {
+    pub unsafe fn launch(&self, [x, y]: [u32; 2], argument: &A, lane: Lane) -> Outcome {
         let mut arguments = [std::ptr::from_ref(argument).cast(); 2];
-        let (function, threads, arguments) = (self.function, self.threads, arguments.as_mut_ptr());
+        let launch = Launch {
+            grid: [x, y, 1],
+            block: [self.threads, 1, 1],
+            shared_bytes: 0,
+            stream: lane.stream,
+            attribute: &LaunchAttribute::STARTS_EARLY,
+            // Drivers before CUDA 12.3 cannot capture it.
+            attributes: (self.starts_early && !lane.is_captured()).into(),
+        };
         // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
-        unsafe {
-            self.driver.cuLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, arguments, 0)
-        }
+        unsafe { self.driver.cuLaunchKernelEx(&launch, self.function, arguments.as_mut_ptr(), 0) }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kernel_that_starts_early_waits_for_its_predecessor() {
+        let waits =
+            |text: &str| text.lines().filter(|line| line.trim() == "griddepcontrol.wait;").count();
+        let text = with_early_start(PTX);
+        assert!(text.contains(".target sm_90"));
+        assert_eq!((waits(PTX), waits(&text)), (0, 1));
+        assert_eq!(waits(&with_early_start(&without_entry("collective"))), 0);
+    }
 
     #[test]
     fn cutting_out_one_kernel_leaves_the_others_whole() {

@@ -96,7 +96,11 @@ impl Launcher {
                 messages.push(self.message(request, &prepared.call, &buffers)?);
                 continue;
             }
-            let arithmetic = Arithmetic::of(request, ranks, self.site.is_tuned());
+            let stepwise = prepared.schedule.as_ref().is_some_and(|it| !it.folds_in_rank_order());
+            let arithmetic = Arithmetic {
+                stepwise: stepwise.into(),
+                ..Arithmetic::of(request, ranks, self.site.is_tuned())
+            };
             let job = Job { prepared, buffers, arithmetic, lane };
             self.order.join(COLLECTIVES, lane)?;
             // SAFETY: the buffers were checked, and the caller keeps them for the stream.
@@ -112,6 +116,23 @@ impl Launcher {
         if !messages.is_empty() {
             // SAFETY: as above.
             unsafe { self.exchange(messages, lane)? };
+        }
+        Ok(())
+    }
+
+    /// See [`crate::Engine::mark`].
+    pub fn mark(&self) -> Option<u64> {
+        (self.site.path == Path::Gated).then(|| self.order.totals()[COLLECTIVES])
+    }
+
+    /// # Safety
+    /// As for [`crate::Engine::idle_until`].
+    pub unsafe fn idle_until(&self, mark: u64, stream: usize) -> Result<()> {
+        let _current = self.site.device.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        let lane = unsafe { Lane::of(self.site.device.driver, stream)? };
+        if !lane.is_captured() {
+            self.order.await_total(COLLECTIVES, mark, lane)?;
         }
         Ok(())
     }

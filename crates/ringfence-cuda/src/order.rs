@@ -88,15 +88,18 @@ impl Order {
                 unsafe { driver.cuStreamWaitEvent(lane.stream, queue.event, 0)? };
             }
         } else if queue.stream.is_some_and(is_other) {
-            // SAFETY: the counts outlive the communicator's work.
-            unsafe {
-                lane.submit(
-                    driver,
-                    &[MemoryOp::wait_at_least(self.count_address(index), queue.total)],
-                )?
-            };
+            self.await_total(index, queue.total, lane)?;
         }
         Ok(())
+    }
+
+    /// Makes `lane` wait until the queue has counted to `total`, or as far as it will.
+    #[inline]
+    pub fn await_total(&self, index: usize, total: u64, lane: Lane) -> Outcome {
+        let total = total.min(self.queues[index].total);
+        let wait = MemoryOp::wait_at_least(self.count_address(index), total);
+        // SAFETY: the counts outlive the communicator's work.
+        unsafe { lane.submit(self.device.driver, &[wait]) }
     }
 
     /// The store by which a call that has no kernel of its own counts as one block.

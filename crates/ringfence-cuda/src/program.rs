@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use ringfence_plan::{Address, Buffer, Collective, Placement, Plan, Verified};
-use ringfence_proto::{Call, Error, ErrorKind, ReduceOp, Result};
+use ringfence_proto::{Call, Error, ErrorKind, Liberties, ReduceOp, Result, lean};
 
 use crate::abi::{self, MAX_RANKS, ROW_BYTES, VECTOR_BYTES};
 use crate::order::Lane;
@@ -33,8 +33,14 @@ pub(crate) struct Scope {
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'p> {
     Builtin(&'p Verified),
-    /// A user's schedule is cut into the host executor's windows, and so gives its bits.
-    Schedule(&'p Verified),
+    /// A user's schedule runs in its lean form, in the host executor's windows, and so gives the
+    /// host's bits. `direct` lets it touch all ranks' own buffers, and `apart` says that none of
+    /// those is in place.
+    Schedule {
+        schedule: &'p Verified,
+        direct: bool,
+        apart: bool,
+    },
 }
 
 struct Stored {
@@ -65,7 +71,7 @@ pub(crate) struct Programs {
     device: Device,
     scope: Scope,
     shelves: Vec<Shelf>,
-    stored: HashMap<(u64, Placement, Variant), Stored>,
+    stored: HashMap<(u64, Placement, Variant, Option<Liberties>), Stored>,
 }
 
 impl Programs {
@@ -83,20 +89,29 @@ impl Programs {
         bytes: u64,
         lane: Lane,
     ) -> Result<abi::Program> {
-        let (Source::Builtin(verified) | Source::Schedule(verified)) = source;
+        let (verified, apart, liberties) = match source {
+            Source::Builtin(verified) => (verified, false, None),
+            Source::Schedule { schedule, direct, apart } => {
+                let apart = apart && schedule.plan().placement == Placement::OutOfPlace;
+                (schedule, apart, Some(Liberties { direct, fused: fuses(call) }))
+            }
+        };
         let variant = Variant {
             root: call.root,
             premultiplied: call.premultiplied,
             averages: call.op == ReduceOp::Average,
+            apart,
         };
-        let stored =
-            match self.stored.entry((verified.digest(), verified.plan().placement, variant)) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    let (program, words) = encode(verified, variant, self.scope)?;
-                    entry.insert(shelve(&mut self.shelves, &self.device, program, &words)?)
-                }
-            };
+        let key = (verified.digest(), verified.plan().placement, variant, liberties);
+        let stored = match self.stored.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let lean = liberties.and_then(|liberties| lean(verified, call.root, liberties));
+                let (program, words) =
+                    encode(lean.as_ref().unwrap_or(verified), variant, self.scope)?;
+                entry.insert(shelve(&mut self.shelves, &self.device, program, &words)?)
+            }
+        };
         if !stored.uploaded {
             let from = std::ptr::with_exposed_provenance(stored.pinned);
             // SAFETY: both copies live as long as `self`, which outlives the work in `lane`.
@@ -113,7 +128,7 @@ impl Programs {
 
         let mut program = stored.program;
         let chunks = u64::from(program.chunks_per_block);
-        if let Source::Schedule(_) = source {
+        if liberties.is_some() {
             let (window, element) =
                 (window_bytes(verified.plan(), chunks), call.dtype.size() as u64);
             program.window_chunk_bytes = (window / chunks) as u32;
@@ -129,6 +144,12 @@ impl Programs {
         }
         Ok(program)
     }
+}
+
+/// Whether one move can give the bits of a chain of folds. The kernels round between operands for
+/// 16-bit floats only, and a minimum or a maximum of zeros takes its sign from their order.
+fn fuses(call: &Call) -> bool {
+    !matches!(call.op, ReduceOp::Min | ReduceOp::Max) && call.dtype.size() > 1
 }
 
 /// How much of each block the host executor takes at a time.
@@ -169,14 +190,10 @@ fn encode(verified: &Verified, variant: Variant, scope: Scope) -> Result<(abi::P
     };
     let Waves { mut waves, slots } = Waves::compile(verified, variant);
     for unit in waves.iter().flatten() {
-        let is_foreign =
-            |address: &Address| address.rank != unit.rank && address.buffer != Buffer::Shared;
         if unit.sources.len().max(unit.destinations.len()) > MAX_RANKS {
             return refuse(format!(
                 "has a move with more than {MAX_RANKS} sources or destinations"
             ));
-        } else if scope.rank.is_some() && operands(unit).any(is_foreign) {
-            return refuse("touches another rank's private memory".to_owned());
         }
     }
     // One kernel keeps all ranks' slots side by side.

@@ -1,8 +1,7 @@
 //! Compiles a verified plan into waves of independent moves, with a meeting between waves.
 //!
-//! A verified plan has no race, so any one order of its steps computes what all do. We take one,
-//! and put each move in the first wave after those that produce its sources. Lanes and events
-//! vanish, so a plan may have any number of either.
+//! Each move goes in the first wave after those that produce its sources. Lanes and events vanish,
+//! so a plan may have any number of either.
 //!
 //! Only the last write to an output chunk goes to the caller's memory; every other value gets a
 //! slot of working space. So inputs are never overwritten, chunks need no padding, and the result
@@ -11,8 +10,8 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use ringfence_plan::{Address, Buffer, Collective, Event, Move, Placement, Plan, Verified};
-use ringfence_proto::{Cursor, Machine};
+use ringfence_plan::{Address, Buffer, Collective, Move, Plan, Verified};
+use ringfence_proto::moves_in_order;
 use smallvec::{SmallVec, smallvec};
 
 use crate::abi::Extra;
@@ -23,6 +22,8 @@ pub(crate) struct Variant {
     pub root: u32,
     pub premultiplied: bool,
     pub averages: bool,
+    /// The plan is out of place, and so are the buffers of every rank.
+    pub apart: bool,
 }
 
 /// A move of one chunk, by `rank`. In a wave, its working space is all `Buffer::Shared`.
@@ -40,49 +41,6 @@ pub(crate) struct Waves {
     pub slots: Vec<u32>,
 }
 
-/// Runs the lanes in one order, and notes the moves.
-struct Recorder {
-    rank: u32,
-    happened: HashSet<Event>,
-    units: Vec<Unit>,
-}
-
-impl Machine for Recorder {
-    fn transfer(&mut self, step: &Move) {
-        for offset in 0..step.chunks {
-            let shift = |address: &Address| Address { chunk: address.chunk + offset, ..*address };
-            self.units.push(Unit {
-                rank: self.rank,
-                sources: step.sources.iter().map(shift).collect(),
-                destinations: step.destinations.iter().map(shift).collect(),
-                extra: Extra::Plain,
-            });
-        }
-    }
-
-    fn signal(&mut self, index: u32) {
-        self.happened.insert(Event { rank: self.rank, index });
-    }
-
-    fn has_happened(&self, event: Event) -> bool {
-        self.happened.contains(&event)
-    }
-}
-
-fn in_one_order(plan: &Plan) -> Vec<Unit> {
-    let mut recorder = Recorder { rank: 0, happened: HashSet::new(), units: Vec::new() };
-    let mut cursors: Vec<_> = plan.ranks.iter().map(|_| Cursor::default()).collect();
-    cursors.iter_mut().zip(&plan.ranks).for_each(|(cursor, part)| cursor.restart(&part.lanes));
-    let mut moved = true;
-    while std::mem::take(&mut moved) {
-        for (rank, (cursor, part)) in cursors.iter_mut().zip(&plan.ranks).enumerate() {
-            recorder.rank = rank as u32;
-            moved |= cursor.advance(&part.lanes, &mut recorder);
-        }
-    }
-    recorder.units
-}
-
 /// A value in working space.
 struct Temporary {
     rank: u32,
@@ -92,6 +50,7 @@ struct Temporary {
 
 struct Compiler<'p> {
     plan: &'p Plan,
+    apart: bool,
     inputs: Vec<Address>,
     outputs: Vec<Address>,
 }
@@ -100,25 +59,23 @@ impl Waves {
     pub fn compile(verified: &Verified, variant: Variant) -> Self {
         let plan = verified.plan();
         let only_root_keeps = matches!(plan.collective, Collective::Reduce | Collective::Gather);
-        let chunks = |buffer| {
-            (0..plan.ranks.len() as u32).flat_map(move |rank| {
-                (0..plan.buffer_chunks(rank, buffer)).map(move |chunk| Address {
-                    rank,
-                    buffer,
-                    chunk,
-                })
-            })
-        };
         let kept = |output: &Address| !only_root_keeps || output.rank == variant.root;
-        let (inputs, outputs) =
-            (chunks(Buffer::Input).collect(), chunks(Buffer::Output).filter(kept).collect());
-        let compiler = Compiler { plan, inputs, outputs };
+        let inputs = plan.chunks_of(Buffer::Input).collect();
+        let outputs = plan.chunks_of(Buffer::Output).filter(kept).collect();
+        let compiler = Compiler { plan, apart: variant.apart, inputs, outputs };
 
         let mut units = Vec::new();
         if variant.premultiplied {
             units.extend(compiler.inputs.iter().map(|&input| rewrite(input, Extra::Scale)));
         }
-        units.extend(in_one_order(plan));
+        units.extend(moves_in_order(plan).into_iter().map(
+            |(rank, Move { sources, destinations, .. })| Unit {
+                rank,
+                sources,
+                destinations,
+                extra: Extra::Plain,
+            },
+        ));
         if variant.averages && verified.folds_in_rank_order() {
             let folds = units.iter_mut().filter(|unit| unit.sources.len() == plan.ranks.len());
             folds.for_each(|unit| unit.extra = Extra::Divide);
@@ -140,20 +97,13 @@ fn rewrite(address: Address, extra: Extra) -> Unit {
 }
 
 impl Compiler<'_> {
-    /// The same for an input and an output chunk that coincide when a call is in place.
+    /// The same for an input and an output chunk that may be one piece of memory.
     fn alias(&self, address: Address) -> Address {
-        let Address { rank, buffer: buffer @ (Buffer::Input | Buffer::Output), chunk } = address
-        else {
-            return address;
-        };
-        let shares_before = if self.plan.collective.is_share(buffer) { rank } else { 0 };
-        let chunk = chunk + shares_before * self.plan.buffer_chunks(rank, buffer);
-        Address { rank, buffer: Buffer::Input, chunk }
+        if self.apart { address } else { self.plan.alias(address) }
     }
 
-    /// The same for addresses that the plan takes for one chunk.
     fn cell(&self, address: Address) -> Address {
-        if self.plan.placement == Placement::InPlace { self.alias(address) } else { address }
+        self.plan.cell(address)
     }
 
     /// Moves that finish the outputs which the plan never writes, or writes while the input that

@@ -285,8 +285,13 @@ int cuModuleGetFunction(const Kernel **function, u64, const char *name) {
   return kernels.count(name) ? (*function = &kernels.at(name), OK) : NOT_FOUND;
 }
 int cuFuncGetAttribute(int *value, int, const Kernel *function) { return *value = function->threads, OK; }
-int cuLaunchKernel(const Kernel *function, u32 x, u32 y, u32, u32 threads, u32, u32, u32, u64 stream, void **arguments, u64) {
+struct Launch {
+  u32 grid[3], block[3], shared_bytes;
+  u64 stream;
+};
+int cuLaunchKernelEx(const Launch *launch, const Kernel *function, void **arguments, u64) {
+  u32 x = launch->grid[0], y = launch->grid[1], threads = launch->block[0];
   if (!context || x * y == 0) return INVALID_VALUE;
-  return stream_of(stream)->push([=, kernel = function->bind(arguments[0])] { run_grid(kernel, threads, {x, y}); });
+  return stream_of(launch->stream)->push([=, kernel = function->bind(arguments[0])] { run_grid(kernel, threads, {x, y}); });
 }
 }

@@ -159,12 +159,22 @@ impl Handle {
         py: Python<'_>,
         group: Vec<Bound<'_, PyTuple>>,
         stream: usize,
-    ) -> PyResult<()> {
+    ) -> PyResult<Option<u64>> {
         let request = |arguments| Ok(self.read(arguments, Memory::Cuda)?.request);
         let requests = group.iter().map(request).collect::<PyResult<Vec<_>>>()?;
         // SAFETY: the requests point at device memory. The backend passes a live stream, and keeps
         // PyTorch's allocator from reusing the memory until that stream has passed the calls.
-        self.block(py, |communicator| unsafe { communicator.enqueue(&requests, stream) })
+        self.block(py, |communicator| unsafe {
+            communicator.enqueue(&requests, stream).map(|()| communicator.cuda_mark())
+        })
+    }
+
+    fn idle_until(&self, py: Python<'_>, mark: u64, stream: usize) -> PyResult<()> {
+        self.block(py, |communicator| {
+            // SAFETY: the backend passes a live stream.
+            unsafe { communicator.cuda_idle_until(mark, stream) };
+            Ok(())
+        })
     }
 
     fn split(&self, py: Python<'_>, color: Option<u64>, key: i64) -> PyResult<Option<Self>> {

@@ -70,6 +70,20 @@ impl Communicator {
         }
     }
 
+    /// See [`Engine::mark`].
+    pub fn cuda_mark(&self) -> Option<u64> {
+        self.cuda.engine.get()?.mark()
+    }
+
+    /// # Safety
+    /// As for [`Engine::idle_until`].
+    pub unsafe fn cuda_idle_until(&self, mark: u64, stream: usize) {
+        if let Some(engine) = self.cuda.engine.get() {
+            // SAFETY: the caller's promise.
+            unsafe { engine.idle_until(mark, stream) };
+        }
+    }
+
     /// The name of the built-in or the schedule that would serve this call on device memory. It
     /// is known once the rank is bound to its GPU.
     pub fn cuda_algorithm(&self, request: &Request) -> String {

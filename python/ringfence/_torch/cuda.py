@@ -132,14 +132,16 @@ class Cuda:
         packed, copies = self._prepare(calls)
         origin, side = torch.cuda.current_stream(self.device), self._side_stream(purpose)
         side.wait_stream(origin)
-        self._handle.enqueue(packed, side.cuda_stream)
+        mark = self._handle.enqueue(packed, side.cuda_stream)
         if copies:
             with torch.cuda.stream(side):
                 for target, source in copies:
                     overwrite(target, source)
         in_use = tensors_of(packed) + [target for target, _ in copies]
         in_use += [call[3] for call in packed if isinstance(call[3], Tensor)]
-        return CudaWork(self._handle, results_of(calls), in_use, origin, side)
+        work = CudaWork(self._handle, results_of(calls), in_use, origin, side)
+        work.mark = mark if purpose is None else None
+        return work
 
     def _prepare(
         self, calls: Sequence[Arguments]
@@ -164,10 +166,13 @@ class Cuda:
         return packed, copies
 
 
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def _shares_the_default_stream() -> bool:
     """Autograd's threads do not count: the thread that called backward waits for them."""
-    in_backward = torch._C._current_graph_task_id() != -1
-    return not in_backward and torch.cuda.current_stream() == torch.cuda.default_stream()
+    return not _in_backward() and torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 def _contiguous(tensor: Tensor) -> Tensor:
@@ -185,6 +190,8 @@ class CudaWork(Work):
     """
 
     source: int | None = None
+    # Given where processes take turns on the GPU. See `_give_way`.
+    mark: int | None = None
 
     def __init__(
         self,
@@ -207,6 +214,7 @@ class CudaWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         current = torch.cuda.current_stream(self._side.device)
+        self._give_way()
         current.wait_event(self._done)
         if current == self._origin:
             self._in_use = []
@@ -214,6 +222,15 @@ class CudaWork(Work):
             self._block_host(limit)
         self._handle.check()
         return True
+
+    def _give_way(self) -> None:
+        """Makes the current stream wait in a way that hands the GPU to the peers.
+
+        A wait for an event would instead hold it for a whole time slice, with nothing to run.
+        """
+        if self.mark is not None:
+            stream = torch._C._cuda_getCurrentRawStream(self._side.device_index)
+            self._handle.idle_until(self.mark, stream)
 
     def synchronize_host(self) -> None:
         self._done.synchronize()
@@ -237,4 +254,7 @@ class CudaWork(Work):
             # Completing it records an event on the current stream, which its users wait for.
             with torch.cuda.stream(self._side):
                 self._future = completed_future(self._results, self._side.device)
+            if self.mark is not None and _in_backward():
+                # DDP waits for its futures' events in a later callback, where we cannot step in.
+                torch.autograd.Variable._execution_engine.queue_callback(self._give_way)
         return self._future

@@ -56,9 +56,7 @@ impl<'a> Batch<'a> {
                 .div_ceil(BLOCK_BYTES)
                 .clamp(1, 2 * u64::from(self.site.layout.multiprocessors));
             // SAFETY: the promise made for each move.
-            unsafe {
-                self.site.kernels.solo.launch([blocks as u32, 1], &self.launch, self.lane.stream)?
-            };
+            unsafe { self.site.kernels.solo.launch([blocks as u32, 1], &self.launch, self.lane)? };
         }
         (self.launch.steps, self.launch.longest, self.operands, self.bytes) = (0, 0, 0, 0);
         Ok(())

@@ -105,11 +105,7 @@ impl Launcher {
             messages.iter().map(|message| self.lanes(message.transfer.bytes)).max().unwrap_or(1);
         // SAFETY: the launch names only the site's memory and the messages' buffers.
         unsafe {
-            site.kernels.exchange.launch(
-                [lanes, connections().count() as u32],
-                &launch,
-                lane.stream,
-            )?
+            site.kernels.exchange.launch([lanes, connections().count() as u32], &launch, lane)?
         };
         Ok(connections().try_for_each(|own| self.order.leave(own[0].queue(), lane, lanes))?)
     }

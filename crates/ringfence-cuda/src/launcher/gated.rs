@@ -65,9 +65,11 @@ impl Launcher {
                 }
                 (Some(parties), schedule, _) => {
                     passage.lead(&own, &parties, |passage, offset, width| {
-                        let source = schedule
-                            .as_deref()
-                            .map_or(Source::Builtin(&choices.staged), Source::Schedule);
+                        let apart = parties.iter().all(Party::is_apart);
+                        let source = match schedule {
+                            Some(schedule) => Source::Schedule { schedule, direct: true, apart },
+                            None => Source::Builtin(&choices.staged),
+                        };
                         let longest = parties.iter().map(Party::longest).max().unwrap_or(0);
                         // Staging has applied the factors.
                         let (call, bytes) =

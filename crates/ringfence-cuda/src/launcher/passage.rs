@@ -28,6 +28,13 @@ impl Party {
     pub fn longest(&self) -> u64 {
         self.blocks.iter().flatten().map(|block| block.bytes).max().unwrap_or(0)
     }
+
+    /// Whether the kernel will find its input and its output in different memory.
+    pub fn is_apart(&self) -> bool {
+        let is_input = |output: Piece| self.blocks.iter().any(|block| block[INPUT] == output);
+        self.staged
+            || !self.blocks.iter().any(|block| block[OUTPUT].bytes > 0 && is_input(block[OUTPUT]))
+    }
 }
 
 /// One rank's stream, on its way through one call.
@@ -277,6 +284,6 @@ impl<'a> Passage<'a> {
             .div_ceil(u64::from(program.chunks_per_block) * ROW_BYTES)
             .clamp(1, layout.multiprocessors.into());
         // SAFETY: the promise on this block.
-        Ok(unsafe { site.kernels.solo.launch([blocks as u32, 1], &launch, self.job.lane.stream) }?)
+        Ok(unsafe { site.kernels.solo.launch([blocks as u32, 1], &launch, self.job.lane) }?)
     }
 }

@@ -10,12 +10,12 @@ use ringfence_plan::Placement;
 use ringfence_proto::{Call, CallKind, Result};
 
 use super::{Job, Launcher};
-use crate::abi::{self, ONE_SHOT_TURNS, ROW_BYTES, VECTOR_BYTES};
+use crate::abi::{self, MAX_RANKS, ONE_SHOT_TURNS, ROW_BYTES, VECTOR_BYTES};
 use crate::buffers::{Buffers, Checked, Piece};
 use crate::patience::nap;
 use crate::pointer::Allocation;
 use crate::program::Source;
-use crate::route::Tuned;
+use crate::route::{Touched, Tuned};
 use crate::sharing::Sharing;
 use crate::site::{Path, Site};
 
@@ -48,8 +48,21 @@ impl Launcher {
         let (mut blocks, choices) = (grid(site, call, bytes), self.catalog.choices(call)?);
         let one_shot = one_shot(site, call).zip(choices.one_shot.as_ref());
         if let Some(schedule) = &prepared.schedule {
-            launch.program =
-                self.programs.get(Source::Schedule(schedule), call, bytes, job.lane)?;
+            // The fingerprint holds the placement, so all ranks have the schedule's.
+            let source = |direct| Source::Schedule { schedule, direct, apart: true };
+            launch.program = self.programs.get(source(false), call, bytes, job.lane)?;
+            if may_be_direct(site, call)
+                && !buffers.input.is_listed()
+                && !buffers.output.is_listed()
+            {
+                launch.direct_program = self.programs.get(source(true), call, bytes, job.lane)?;
+                launch.fold_bytes = bytes;
+                // The other blocks follow the first.
+                let firsts = [Touched { input: Some(0), output: Some(0) }; MAX_RANKS];
+                launch.offered =
+                    offer_to_all(&mut launch, &firsts[..site.ranks()], job, &mut self.sharing)
+                        .into();
+            }
             blocks = blocks
                 .min(bytes.div_ceil(u64::from(launch.program.chunks_per_block) * ROW_BYTES).max(1)
                     as u32);
@@ -57,7 +70,7 @@ impl Launcher {
             (blocks, launch.one_shot_tile) = tiling;
             follow(&mut launch, tuned, job);
             for peer in 0..site.ranks() {
-                offer(&mut launch, tuned, buffers, peer, |_, piece| Some(piece.address));
+                offer(&mut launch, &tuned.touched, buffers, peer, |_, piece| Some(piece.address));
             }
         } else {
             launch.program =
@@ -66,11 +79,12 @@ impl Launcher {
                 choices.direct(prepared.placement).filter(|_| may_be_direct(site, call))
             {
                 follow(&mut launch, tuned, job);
-                launch.offered = offer_to_all(&mut launch, tuned, job, &mut self.sharing).into();
+                launch.offered =
+                    offer_to_all(&mut launch, &tuned.touched, job, &mut self.sharing).into();
             }
         }
         // SAFETY: the launch names only the site's memory and the job's buffers.
-        unsafe { site.kernels.collective.launch([blocks, 1], &launch, job.lane.stream)? };
+        unsafe { site.kernels.collective.launch([blocks, 1], &launch, job.lane)? };
         Ok(blocks)
     }
 
@@ -148,7 +162,7 @@ fn follow(launch: &mut abi::Collective, tuned: &Tuned, job: &Job<'_>) {
 #[inline]
 fn offer(
     launch: &mut abi::Collective,
-    tuned: &Tuned,
+    touched: &[Touched],
     buffers: &Buffers,
     peer: usize,
     mut locate: impl FnMut(Option<&Allocation>, Piece) -> Option<u64>,
@@ -158,7 +172,7 @@ fn offer(
         let piece = chunk.map_or_else(Piece::default, |_| buffer.block(block));
         (if piece.bytes == 0 { Some(0) } else { locate(buffer.home(block), piece) }, piece.bytes)
     };
-    let (touched, entry) = (tuned.touched[peer], &mut launch.peers[peer]);
+    let (touched, entry) = (touched[peer], &mut launch.peers[peer]);
     let (input, bytes) = find(&buffers.input, touched.input);
     let (output, _) = find(&buffers.output, touched.output);
     (entry.offered_input, entry.offered_bytes) = (input.unwrap_or(0), bytes);
@@ -169,16 +183,16 @@ fn offer(
 #[inline]
 fn offer_to_all(
     launch: &mut abi::Collective,
-    tuned: &Tuned,
+    touched: &[Touched],
     job: &Job<'_>,
     sharing: &mut Sharing,
 ) -> bool {
     let mut began = None;
     loop {
         let (mut offered, mut hopeless) = (true, false);
-        for peer in 0..tuned.touched.len() {
+        for peer in 0..touched.len() {
             let is_own = peer == launch.team.rank as usize;
-            offered &= offer(launch, tuned, &job.buffers, peer, |home, piece| {
+            offered &= offer(launch, touched, &job.buffers, peer, |home, piece| {
                 if is_own {
                     return Some(piece.address);
                 }

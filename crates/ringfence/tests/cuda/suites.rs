@@ -205,6 +205,9 @@ pub fn schedules(me: &Rank) {
                 Case { scale: Some(Scale::Value), ..case(1021) },
                 case(300_007 / blocks),
                 Case { pinned_rank: Some(0), ..case(1_500_000 / blocks) },
+                Case { dtype: DataType::Bf16, ..case(chunks * 1024) },
+                Case { dtype: DataType::F16, op: ReduceOp::Product, ..case(chunks * 8) },
+                Case { op: ReduceOp::Max, ..case(chunks * 8) },
             ];
             sample(cases, 2).for_each(|case| bench.check(&group, case));
         }
