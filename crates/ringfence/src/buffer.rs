@@ -10,8 +10,8 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A number that collectives can carry: the integers of up to 64 bits, `f32`, `f64`, and the
-/// `half` crate's `f16` and `bf16`.
+/// A number that collectives can carry: the integers of up to 64 bits, `f32`, `f64`, and
+/// `f16` and `bf16` from version 2 of the `half` crate.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// How ranks name this type to each other.
     const DATA_TYPE: DataType;

@@ -1,5 +1,6 @@
 //! The safe calls on slices.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use crate::raw::{Blocks, CallKind, Receipt, Request, Span, Work};
@@ -180,5 +181,11 @@ impl<T: Element> Drop for Pending<T> {
     fn drop(&mut self) {
         let data = std::mem::take(&mut self.data);
         self.work.on_done(move || drop(data));
+    }
+}
+
+impl<T: Element> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("len", &self.data.len()).finish_non_exhaustive()
     }
 }

@@ -97,7 +97,7 @@ impl Communicator {
     }
 
     /// Joins the job that `ringfence run`, torchrun, mpirun or srun started. `None` where no
-    /// launcher started this process.
+    /// launcher started this process. Each call makes a new communicator, so all ranks make as many.
     pub fn from_env(options: Options) -> Result<Option<Self>> {
         static JOINED: AtomicU64 = AtomicU64::new(0);
         let Some(job) = launcher::job()? else { return Ok(None) };

@@ -45,4 +45,6 @@ pub use collectives::Pending;
 pub use communicator::Communicator;
 pub use cuda::OnStream;
 pub use options::Options;
-pub use ringfence_proto::{DataType, Error, ErrorKind, Factor, ReduceOp, Result};
+#[doc(hidden)]
+pub use ringfence_proto::Factor;
+pub use ringfence_proto::{DataType, Error, ErrorKind, ReduceOp, Result};

@@ -47,7 +47,8 @@ impl Options {
     }
 
     /// Runs this MSCCL XML file at every size, in place of those in `RINGFENCE_SCHEDULES`. Joining
-    /// fails unless it is correct and written for this number of ranks.
+    /// fails unless it is correct and written for this number of ranks. A smaller communicator,
+    /// made by splitting or shrinking, does not inherit it.
     pub fn schedule(self, file: impl Into<PathBuf>) -> Self {
         Self { schedule: Some(NamedSchedule::File(file.into())), ..self }
     }
