@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use ringfence_plan::Source;
 use ringfence_plan::builtin::Algorithm;
 use ringfence_proto::{CallKind, Choice, Pick, Rule, Tuning};
 use serde::{Deserialize, Serialize};
@@ -109,16 +110,10 @@ pub fn tuning_text(tuning: &Tuning) -> String {
 }
 
 fn parse(bytes: &[u8]) -> Result<Tuning, String> {
-    let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(units.as_chunks().0.iter().copied().map(read)))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => String::from_utf8_lossy(text).into_owned(),
-    };
+    let source = Source::new("", bytes);
+    let text = source.text();
     let header: Header =
-        serde_json::from_str(&text).map_err(|error| format!("it is not a tuning file: {error}"))?;
+        serde_json::from_str(text).map_err(|error| format!("it is not a tuning file: {error}"))?;
     if header.format != FORMAT {
         return Err(format!("it is not a tuning file: its format is {:?}", header.format));
     }
@@ -128,7 +123,7 @@ fn parse(bytes: &[u8]) -> Result<Tuning, String> {
             header.version
         ));
     }
-    let file: File = serde_json::from_str(&text).map_err(|error| error.to_string())?;
+    let file: File = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let read = |(number, rule): (usize, FileRule)| {
         rule.read().map_err(|why| format!("rule {number}: {why}"))
     };

@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use ringfence_plan::Source;
 use serde::Deserialize;
 
 use super::report::Report;
@@ -94,17 +95,7 @@ impl Plot {
 }
 
 fn read(file: &Path) -> io::Result<Stored> {
-    let bytes = fs::read(file)?;
-    // PowerShell's redirection writes UTF-16.
-    let text = match bytes.strip_prefix(b"\xff\xfe") {
-        Some(wide) => {
-            let units: Vec<_> =
-                wide.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
-            String::from_utf16_lossy(&units).into()
-        }
-        None => String::from_utf8_lossy(&bytes),
-    };
-    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    Ok(serde_json::from_str(Source::read(file)?.text())?)
 }
 
 /// One series for each type, operator and root.
