@@ -20,7 +20,7 @@ pub use executor::{Disagreement, Executor, blame_counts, check_fits, longest_chu
 pub use group::Group;
 pub use heap::Allocation;
 pub use mailbox::{Mailbox, Pipes, bytes_at, bytes_at_mut};
-pub use os::clock::{now, timespec};
+pub use os::clock::{TICK, now, timespec};
 pub use os::fork::{Lineage, PerProcess};
 pub use os::socket::peer_is_this_user;
 pub use os::{random, refused};

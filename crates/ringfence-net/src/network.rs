@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use ringfence_host::{
     Application, Channel, Collectives, Executor, Group, Mailbox, Messages, Patience, Peers, Pipes,
-    Prepared, Process, Progress, Rings, Token, now,
+    Prepared, Process, Progress, Rings, TICK, Token, now,
 };
 use ringfence_proto::{Blocks, CallKind, DataType, Error, ErrorKind, Request, Result, digest};
 
 use crate::collective::NetCollectives;
 use crate::fabric::{Fabric, Hub, NetPeers, TcpPipes};
 use crate::lock;
-use crate::rendezvous::{Invitation, TICK, Venue, meet};
+use crate::rendezvous::{Invitation, Venue, meet};
 use crate::roster::{Card, Roster};
 use crate::settings::{Carrier, Settings};
 use crate::ucx::{UcxPipes, Worker};

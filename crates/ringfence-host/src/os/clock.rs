@@ -2,6 +2,9 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
+/// How often a blocked thread looks for dead peers, timeouts and interrupts.
+pub const TICK: Duration = Duration::from_millis(20);
+
 /// Time on the host's monotonic clock. Unlike an `Instant`, other processes can compare it.
 pub fn now() -> Duration {
     let time = clock_gettime(ClockId::Monotonic);

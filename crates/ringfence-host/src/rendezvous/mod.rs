@@ -14,12 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::arena::MAX_RANKS;
 use crate::group::Group;
+use crate::os::clock::TICK;
 use crate::os::cpus::Cpus;
 use crate::os::random;
 use crate::process::Process;
-
-/// How long a blocked rank goes without checking its deadline and its interrupt.
-const TICK: Duration = Duration::from_millis(20);
 
 /// Names a group, and admits to it. The name is visible to the whole host; the secret is not.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,9 +14,7 @@ mod relay;
 mod search;
 mod venue;
 
-use std::time::Duration;
-
-use ringfence_host::{Application, Patience, Token};
+use ringfence_host::{Application, Patience, TICK, Token};
 use ringfence_proto::{Error, ErrorKind, Member, Result};
 use serde::{Deserialize, Serialize};
 
@@ -25,9 +23,6 @@ use crate::cost::Link;
 use crate::roster::{Card, Contact, Roster};
 use crate::settings::Settings;
 use crate::wire::frame::{self, Decoder, Hello, Purpose, Version};
-
-/// How long a blocked rank goes without checking its deadline and its interrupt.
-pub const TICK: Duration = Duration::from_millis(20);
 
 /// What a rank knows before it has met the others.
 pub struct Invitation<'a> {

@@ -4,10 +4,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub use ringfence_host::TICK;
 use ringfence_host::now;
 
-/// How often a blocked thread looks for dead peers, timeouts and interrupts.
-pub const TICK: Duration = Duration::from_millis(20);
 /// Most sleeps are shorter than this, and then cost no look at all.
 const FIRST_INSPECTION: Duration = Duration::from_millis(2);
 
