@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use ringfence_diagnose::doctor::{Architecture, Library, Machine, examine};
-use ringfence_diagnose::printable;
+use ringfence_plan::diagnostic::printable;
 
 use crate::outcome::{Format, Outcome, Status, Stop};
 

@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use ringfence::raw::recording::EXTENSION;
-use ringfence_diagnose::printable;
 use ringfence_diagnose::replay::{HEADER, Program, Recorded, Run, align, minimize, script};
+use ringfence_plan::diagnostic::{counted, printable};
 use serde::Serialize;
 
 use self::stage::{Failure, Stage};
@@ -179,10 +179,7 @@ fn cut_down(
 }
 
 fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    let size = |calls, ranks| {
-        let plural = |count| if count == 1 { "" } else { "s" };
-        format!("{calls} call{} on {ranks} rank{}", plural(calls), plural(ranks))
-    };
+    let size = |calls, ranks| format!("{} on {}", counted(calls, "call"), counted(ranks, "rank"));
     writeln!(out, "replayed:  {}", size(report.calls, report.ranks))?;
     writeln!(out, "recorded:  {}", report.recorded_failure.as_deref().unwrap_or("no failure"))?;
     writeln!(out, "now:       {}", report.failure.as_deref().unwrap_or("every call succeeded"))?;

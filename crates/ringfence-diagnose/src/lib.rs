@@ -10,6 +10,5 @@ pub mod explain;
 mod files;
 pub mod replay;
 mod rules;
-mod text;
 
-pub use text::printable;
+use ringfence_plan::diagnostic::printable;

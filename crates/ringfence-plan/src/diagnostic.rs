@@ -182,10 +182,16 @@ fn line_around(text: &str, offset: usize) -> Range<usize> {
     start..text[offset..].find('\n').map_or(text.len(), |length| offset + length)
 }
 
-/// `text` with nothing in it that a terminal would obey.
+/// `text` with nothing that a terminal would act on, or that would reorder what it shows.
 pub fn printable(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|c: char| c.is_control() || reorders(c), "\u{fffd}")
+    text.chars()
+        .map(|character| match character {
+            '\t' => ' ',
+            '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => char::REPLACEMENT_CHARACTER,
+            _ if character.is_control() => char::REPLACEMENT_CHARACTER,
+            _ => character,
+        })
+        .collect()
 }
 
 /// Text from a file, cut short enough to stand in a message.
