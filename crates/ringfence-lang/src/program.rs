@@ -290,7 +290,7 @@ impl Program {
         range.find(|&at| self.cell(at).value.is_none()).map_or(Ok(()), |at| Err(self.unwritten(at)))
     }
 
-    pub fn unwritten(&self, location: Location) -> Fault {
+    fn unwritten(&self, location: Location) -> Fault {
         let message =
             format!("{} is used before anything is written to it", self.describe(location, 1));
         fault(

@@ -13,5 +13,5 @@ mod verify;
 
 pub use plan::*;
 pub use schedule::{LoadError, Schedule};
-pub use source::{MAX_FILE_BYTES, Source};
+pub use source::Source;
 pub use verify::*;

@@ -20,7 +20,7 @@ mod replay;
 mod values;
 
 pub use defect::{Access, Blocked, Contribution, Defect, Site, WrongOutput};
-pub use layout::{MAX_CHUNK_ACCESSES, MAX_CHUNKS, MAX_RANKS};
+pub use layout::{MAX_CHUNKS, MAX_RANKS};
 
 use crate::Plan;
 
@@ -72,11 +72,6 @@ impl Verified {
     /// pairs until a power of two of terms is left, and then neighbours fold, level by level.
     pub fn folds_pairwise(&self) -> bool {
         self.proof.folds_pairwise
-    }
-
-    /// Whether ranks that must hold the same result also group its additions in the same way.
-    pub fn same_bits_on_all_ranks(&self) -> bool {
-        self.proof.regrouped.is_none()
     }
 
     /// Two outputs that are equal in exact arithmetic but may round differently.

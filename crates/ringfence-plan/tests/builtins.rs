@@ -45,7 +45,7 @@ fn every_shape_verifies_but_direct_all_to_all_in_place() {
             Ok(verified) => {
                 assert!(!swaps_unordered(shape), "{shape:?}");
                 assert!(verified.folds_in_rank_order(), "{shape:?}");
-                assert!(verified.same_bits_on_all_ranks(), "{shape:?}");
+                assert!(verified.regrouped_outputs().is_none(), "{shape:?}");
                 assert!(!verified.overwrites_input(), "{shape:?}");
             }
         }

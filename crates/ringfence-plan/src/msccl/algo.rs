@@ -143,7 +143,7 @@ impl Protocol {
     }
 
     /// The payload of one slot, with the default buffers on NVIDIA GPUs.
-    pub fn slot_bytes(self) -> u64 {
+    pub(super) fn slot_bytes(self) -> u64 {
         match self {
             Self::Simple => 2 << 20,
             Self::Ll => 32 << 10,
@@ -152,14 +152,14 @@ impl Protocol {
     }
 }
 
-pub const BUFFER_NAMES: [(&str, Buffer); 3] =
+pub(super) const BUFFER_NAMES: [(&str, Buffer); 3] =
     [("i", Buffer::Input), ("o", Buffer::Output), ("s", Buffer::Scratch)];
 
 /// The attribute that declares each buffer's length.
-pub const LENGTH_ATTRIBUTES: [&str; 3] = ["i_chunks", "o_chunks", "s_chunks"];
+pub(super) const LENGTH_ATTRIBUTES: [&str; 3] = ["i_chunks", "o_chunks", "s_chunks"];
 
 impl Operand {
-    pub fn buffer_name(self) -> &'static str {
+    pub(super) fn buffer_name(self) -> &'static str {
         BUFFER_NAMES[self.buffer as usize].0
     }
 
@@ -224,7 +224,7 @@ impl Algo {
     }
 
     /// The step that a dependency on `rank` names, if there is one.
-    pub fn find(&self, rank: u32, dependency: Dependency) -> Option<usize> {
+    pub(super) fn find(&self, rank: u32, dependency: Dependency) -> Option<usize> {
         let block = self.gpus[rank as usize].blocks.clone().nth(dependency.block as usize)?;
         self.blocks[block].steps.clone().nth(dependency.step as usize)
     }

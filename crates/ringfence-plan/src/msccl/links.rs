@@ -25,7 +25,7 @@ impl Links {
     }
 
     /// The step that receives this one's message.
-    pub fn receiver(&self, step: usize) -> Option<usize> {
+    pub(super) fn receiver(&self, step: usize) -> Option<usize> {
         self.receiver[step].map(|step| step as usize)
     }
 

@@ -8,7 +8,7 @@ pub const MAX_RANKS: u32 = 1 << 14;
 /// The most chunks in all buffers of all ranks together. Events and steps have the same limit.
 pub const MAX_CHUNKS: u64 = 1 << 26;
 /// The most chunks that all steps together may read and write.
-pub const MAX_CHUNK_ACCESSES: u64 = 1 << 27;
+const MAX_CHUNK_ACCESSES: u64 = 1 << 27;
 
 pub(super) struct Layout {
     /// The first cell of each rank's buffers, indexed by [`Buffer`].
