@@ -66,6 +66,16 @@ fn a_live_run_ends_with_a_real_all_reduce() {
 }
 
 #[test]
+fn under_a_launcher_each_copy_tries_its_own_host() {
+    let one_of_two_hosts = [
+        ("OMPI_COMM_WORLD_RANK", "0"),
+        ("OMPI_COMM_WORLD_SIZE", "2"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "1"),
+    ];
+    assert_eq!(live(&one_of_two_hosts, "findings", "all-reduce"), [""; 0]);
+}
+
+#[test]
 fn a_port_that_is_really_taken_and_a_bad_schedule_are_found() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port().to_string();

@@ -17,6 +17,8 @@ const TRANSPORTS: [&str; 3] = ["shm", "tcp", "ucx"];
 const NO_UCX: &str = "cannot load UCX";
 /// Short and long messages take different paths.
 const SIZES: [&str; 6] = ["-b", "1K", "-e", "4M", "-f", "64"];
+/// Where one of these is 2, `bench --ranks 2` joins the launcher's job instead of starting its own.
+const MPI_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 const CALL_SECONDS: &str = "20";
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -31,7 +33,7 @@ pub fn all_reduce(has_gpu: bool, report: &mut Report) {
             Err(why)
                 if why.to_string().contains(NO_UCX)
                     && !env::var("RINGFENCE_TRANSPORT")
-                        .is_ok_and(|chosen| chosen.trim() == transport) =>
+                        .is_ok_and(|chosen| chosen.trim().eq_ignore_ascii_case(transport)) =>
             {
                 report.skip(ID, &format!("{what}: {why}"));
             }
@@ -47,7 +49,7 @@ fn run(transport: &str, device: &str) -> io::Result<()> {
         .args(["bench", "all_reduce", "--ranks", "2", "-n", "2", "-w", "0", "--device", device])
         .args(SIZES);
     bench.env("RINGFENCE_TRANSPORT", transport).env("RINGFENCE_TIMEOUT", CALL_SECONDS);
-    for variable in schedules::VARIABLES.into_iter().chain(["RINGFENCE_RECORD"]) {
+    for variable in schedules::VARIABLES.into_iter().chain(MPI_SIZES).chain(["RINGFENCE_RECORD"]) {
         bench.env_remove(variable);
     }
     let output = output_within(bench, PATIENCE)?;
