@@ -171,6 +171,7 @@ fn interfaces() {
     ] {
         assert_finds(&[], &[(variable, value)], "error wrong-interface");
     }
+    assert_finds(&[], &[("RINGFENCE_IFNAME", "ib0, eth0")], "");
     let bridge = [("sys/class/net/br-0a1b/operstate", "up")];
     assert_finds(&bridge, &[], "warning wrong-interface");
     assert_finds(&bridge, &[("NCCL_SOCKET_IFNAME", "eth")], "");

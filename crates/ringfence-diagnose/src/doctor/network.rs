@@ -59,9 +59,14 @@ pub fn interfaces(machine: &Machine) -> Outcome {
     // Gloo needs each of its names whole.
     let gloo = machine.variable("GLOO_SOCKET_IFNAME").into_iter().flat_map(|list| list.split(','));
     let gloo = gloo.map(|name| ("GLOO_SOCKET_IFNAME", name, format!("={name}")));
-    let others = ["NCCL_SOCKET_IFNAME", "RINGFENCE_IFNAME"].map(|variable| {
-        machine.variable(variable).map(|value| (variable, value, value.to_owned()))
-    });
+    let read = |variable, choice: fn(&str) -> String| {
+        machine.variable(variable).map(|value| (variable, value, choice(value)))
+    };
+    // Unlike NCCL, ringfence allows spaces around a name.
+    let others = [
+        read("NCCL_SOCKET_IFNAME", str::to_owned),
+        read("RINGFENCE_IFNAME", |value| value.replace(' ', "")),
+    ];
     for (variable, value, choice) in others.into_iter().flatten().chain(gloo) {
         let chosen: Vec<_> =
             all.iter().filter(|interface| selects(&choice, &interface.name)).collect();
