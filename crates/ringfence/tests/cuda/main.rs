@@ -8,6 +8,7 @@ mod case;
 mod faults;
 mod job;
 mod memory;
+mod on_stream;
 mod placement;
 #[path = "../../../ringfence-cuda/stand-in/mod.rs"]
 mod stand_in;
