@@ -77,6 +77,10 @@ inline u64 nanoseconds() {
   return now;
 }
 
+// Without it the assembler starts on the first loads' values before it has issued the last, and so
+// waits for memory twice.
+inline void end_loads() { __syncwarp(__activemask()); }
+
 inline void nap() { asm volatile("nanosleep.u32 200;"); }
 
 // From sm_90 on a kernel may start before its predecessor has ended, which hides the launch. There

@@ -201,6 +201,7 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor, bool st
           if (first + i < piece.sources && offset < piece.bytes) loaded[i][row] = load_vector(address + offset);
         });
       }
+      end_loads();
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++) {
         if (first + i >= piece.sources) break;
@@ -209,7 +210,9 @@ __noinline__ void sum(const Operand *operands, Piece piece, u32 divisor, bool st
           for (u32 lane = 0; lane < LANES; lane++)
             totals[row][lane] = T::add(totals[row][lane], T::widen(element<Raw>(loaded[i][row], lane), 0));
         });
-        if (stepwise) each_row([&](u32 row, u32) { round_halves<T>(totals[row]); });
+        // An operand needs no rounding, and the total gets one anyway.
+        bool is_partial = first + i > 0 && (first + i + 1 < piece.sources || divisor > 1);
+        if (stepwise && is_partial) each_row([&](u32 row, u32) { round_halves<T>(totals[row]); });
       }
     }
     float reciprocal = exact_reciprocal(divisor);

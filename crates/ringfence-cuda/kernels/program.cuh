@@ -10,6 +10,19 @@ struct Place {
   u32 rank, block, chunk;
 };
 
+// A block's even share of the columns, widened so that a window holds only whole tiles. A sliver at
+// the end of each would cost some blocks another pass.
+inline u32 tile_of(const Program &program) {
+  u32 window = program.window_chunk_bytes;
+  u64 columns = program.windows * window + program.chunk_bytes;
+  u32 tile = least<u64>(greatest<u64>(divide_up(columns, gridDim.x), 1), program.widest_tile);
+  if (program.windows > 0) {
+    u32 tiles = greatest(window / tile, (window + program.widest_tile - 1) / program.widest_tile);
+    tile = (window + tiles - 1) / tiles;
+  }
+  return least((tile + ROW - 1) / ROW * ROW, program.widest_tile);
+}
+
 // `caller_block` and `work_area` locate memory; `between_waves` may give up by returning false,
 // and then so does this.
 template <class CallerBlock, class WorkArea, class BetweenWaves, class AfterPass>
@@ -18,8 +31,7 @@ inline bool run_program(Program program, const Arithmetic *arithmetic,
                                    BetweenWaves between_waves, AfterPass after_pass) {
   const u64 *words = program.words;
   if (program.waves == 0) return true;
-  u64 columns = program.windows * program.window_chunk_bytes + program.chunk_bytes;
-  u32 tile = least<u64>(round_to_vector(greatest<u64>(divide_up(columns, gridDim.x), 1)), program.widest_tile);
+  u32 tile = tile_of(program);
   u32 tiles_per_window = greatest((program.window_chunk_bytes + tile - 1) / tile, 1u);
 #pragma unroll 1
   for (u64 pass = blockIdx.x;; pass += gridDim.x) {

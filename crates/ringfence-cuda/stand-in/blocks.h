@@ -147,6 +147,7 @@ static void increment_release(u64 *address) { __atomic_fetch_add(address, 1, __A
 static u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 static void await_previous_kernel() {}
 static void admit_next_kernel() {}
+static void end_loads() {}
 static void nap() { running->napped = true, yield(); }
 static float half_to_float(u16 half) { return bits_of<_Float16>(half); }
 static u16 float_to_half(float value) { return bits_of<u16>(_Float16(value)); }

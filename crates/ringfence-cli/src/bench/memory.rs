@@ -9,6 +9,10 @@ use ringfence_cuda::{Device, DeviceBuffer, Stream};
 /// How much of a GPU's buffer comes to the host at a time.
 const WINDOW: usize = 4 << 20;
 
+/// A GPU's buffer is whole pages, as PyTorch's are. The guard would otherwise give it a ragged
+/// length, which peers map with small pages.
+const GPU_PAGE: usize = 2 << 20;
+
 pub enum Memory {
     Host(Box<dyn DerefMut<Target = [u8]>>),
     Gpu(DeviceBuffer, Rc<Stream>),
@@ -29,7 +33,7 @@ impl Memory {
     }
 
     pub fn gpu(device: &Device, stream: &Rc<Stream>, bytes: usize) -> Result<Self> {
-        Ok(Self::Gpu(DeviceBuffer::new(device, bytes)?, stream.clone()))
+        Ok(Self::Gpu(DeviceBuffer::new(device, bytes.next_multiple_of(GPU_PAGE))?, stream.clone()))
     }
 
     pub fn address(&mut self) -> usize {
