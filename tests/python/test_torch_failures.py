@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_torch, run, scripts, torch_test
+from torch._C import _distributed_c10d as c10d
 
 import ringfence
 
@@ -88,6 +89,43 @@ def test_a_timeout_names_the_absent_rank(limit):
         dist.barrier()
 
     on_torch(2, body)
+
+
+TIMED_CALLS = {
+    "allreduce": (c10d.AllreduceOptions, [[ONES]]),
+    "reduce": (c10d.ReduceOptions, [[ONES]]),
+    "broadcast": (c10d.BroadcastOptions, [[ONES]]),
+    "_allgather_base": (c10d.AllgatherOptions, [torch.ones(8), ONES]),
+    "_reduce_scatter_base": (c10d.ReduceScatterOptions, [torch.ones(2), ONES]),
+    "alltoall_base": (c10d.AllToAllOptions, [torch.ones(4), ONES, [], []]),
+    "allreduce_sparse": (c10d.AllreduceOptions, [[ONES.to_sparse()]]),
+    "barrier": (c10d.BarrierOptions, []),
+}
+
+
+@pytest.mark.parametrize("method", TIMED_CALLS)
+def test_a_blocking_call_obeys_the_timeout_in_its_options(method):
+    def body(rank, size):
+        group = dist.new_group(timeout=timedelta(seconds=5))
+        if rank == 0:
+            options, arguments = TIMED_CALLS[method]
+            opts = options()
+            opts.asyncOp, opts.timeout = False, timedelta(seconds=0.2)
+            began = time.monotonic()
+            with pytest.raises(ringfence.Error, match="rank 1") as raised:
+                getattr(group, method)(*arguments, opts)
+            assert raised.value.kind == "timeout" and time.monotonic() - began < 4
+        dist.barrier()
+
+    on_torch(2, body)
+
+
+@torch_test(2)
+def test_a_programs_first_collective_is_call_2(rank, size):
+    """As docs/pytorch.md says."""
+    for group in (dist.new_group(), dist.group.WORLD):
+        with pytest.raises(ringfence.Error, match=r"^call 2: "):
+            dist.all_reduce(torch.ones(1 + rank), group=group)
 
 
 def test_a_store_serves_one_job_after_another(tmp_path):

@@ -45,7 +45,7 @@ class Collectives:
         tensor = self._only("all_reduce", tensors)
         op = operator(opts, tensor)
         if tensor.is_sparse:
-            return sparse.all_reduce(self._engine, tensor, op)
+            return sparse.all_reduce(self._engine, tensor, op, opts.timeout)
         return self._engine.run("all_reduce", tensor, tensor, op, None, opts)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:

@@ -19,6 +19,7 @@ from ringfence._torch.work import FINISHED, Batch, HostWork, Work, seconds
 from ringfence._types import Arguments
 
 _PLAIN = {Tensor, torch.nn.Parameter}
+_UNSET_TIMEOUT = dist.AllreduceOptions().timeout
 _BATCH_CODE = dist.batch_isend_irecv.__code__
 # From here to `batch_isend_irecv`, with room for torch function modes in between.
 _BATCH_DEPTH = 16
@@ -30,12 +31,17 @@ class Engine:
     def __init__(self, handle: Handle) -> None:
         self.handle = closed_at_exit(handle)
         self.cuda = Cuda(handle)
-        self.shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
+        self._shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
         self._batch: Batch | None = None
         self._implied: tuple[FrameType, Batch] | None = None
 
     def reject(self, kind: str, problem: str) -> NoReturn:
         self.handle.reject(f"{kind}: {problem}")
+
+    def shortcut(self, kind: str, input: Any, output: Any, opts: Any) -> bool:
+        """Makes a plain blocking call the quick way, which knows only the group's timeout."""
+        unset = getattr(opts, "timeout", None) == _UNSET_TIMEOUT
+        return unset and self._shortcut(kind, input, output, opts)
 
     def run(self, kind: str, input: Any, output: Any, op: Any, root: int | None, opts: Any) -> Work:
         return self.run_all([(kind, input, output, op, root, 0)], opts)
