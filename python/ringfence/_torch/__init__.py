@@ -27,6 +27,6 @@ def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
             f"ringfence needs PyTorch {_OLDEST_TORCH} or newer, and this is {torch.__version__}"
         )
 
-    from ringfence._torch.group import Group
+    from ringfence._torch.group import join
 
-    return Group.join(store, rank, size, timeout)
+    return join(store, rank, size, timeout)

@@ -157,7 +157,7 @@ class Collectives:
         if kind == "all_to_all" and self._engine.shortcut(kind, input, output, opts):
             return FINISHED
         work = self._engine.run(kind, sent, received, None, None, opts)
-        return work if received is output or not opts.asyncOp else work.giving([output])
+        return work if received is output or not opts.asyncOp else work._giving([output])
 
     def _split(self, kind: str, name: str, tensor: Tensor, sizes: Sequence[int]) -> Any:
         shape, ranks = tensor.shape, self._engine.handle.size

@@ -61,7 +61,7 @@ class Engine:
         else:
             work = self._issue(calls, on_cuda, opts)
         if self._batch is not None and work is not self._batch:
-            self._batch.works.append(work)
+            self._batch._works.append(work)
         return work
 
     def _issue(self, calls: Sequence[Arguments], on_cuda: bool, opts: Any) -> Work:
@@ -105,15 +105,15 @@ class Engine:
         return FINISHED if batch is None else self._release(batch)
 
     def _release(self, batch: Batch) -> Batch:
-        held, batch.held = batch.held, []
+        held, batch._held = batch._held, []
         if held:
-            batch.works += self.cuda.messages(held)
+            batch._works += self.cuda.messages(held)
         return batch
 
     def _post_on_cuda(self, call: Arguments) -> Work:
         """A batch must start as one, or a receive could hold up the send that it waits for."""
         if self._batch is not None:
-            self._batch.held.append(call)
+            self._batch._held.append(call)
             return self._batch
         frame = _enclosing_batch()
         if frame is None:
@@ -121,8 +121,8 @@ class Engine:
         if self._implied is None or self._implied[0] is not frame:
             self._implied = frame, Batch()
         batch = self._implied[1]
-        batch.held.append(call)
-        if len(batch.held) == sum(op.tensor.is_cuda for op in frame.f_locals["p2p_op_list"]):
+        batch._held.append(call)
+        if len(batch._held) == sum(op.tensor.is_cuda for op in frame.f_locals["p2p_op_list"]):
             self._implied = None
             self._release(batch)
         return batch

@@ -29,6 +29,13 @@ _DYNAMO_CHECKS_EXACT_TYPE = torch.__version__ < "2.16"
 _ID_KEY = "ringfence/unique_id"
 
 
+def join(store: Any, rank: int, size: int, timeout: timedelta | None) -> Group:
+    engine = Engine(_rendezvous(store, rank, size, timeout))
+    world = dist.group.WORLD
+    engine.cuda.bind_if_chosen(world._engine.cuda.device if isinstance(world, Group) else None)
+    return Group(engine, store)
+
+
 def _rendezvous(store: Any, rank: int, size: int, timeout: timedelta | None) -> Handle:
     # PyTorch passes this very object where the caller set no timeout.
     unset = timeout is None or timeout is dist.constants.default_pg_timeout
@@ -107,13 +114,6 @@ class Backend(_Common, c10d.Backend):  # type: ignore[misc]
 
 
 class Group(_Common, dist.ProcessGroup):  # type: ignore[misc]
-    @classmethod
-    def join(cls, store: Any, rank: int, size: int, timeout: timedelta | None) -> Group:
-        engine = Engine(_rendezvous(store, rank, size, timeout))
-        world = dist.group.WORLD
-        engine.cuda.bind_if_chosen(world._engine.cuda.device if isinstance(world, cls) else None)
-        return cls(engine, store)
-
     def __init__(self, engine: Engine, store: Any) -> None:
         dist.ProcessGroup.__init__(self, engine.handle.rank, engine.handle.size)
         self._engine, self._store = engine, store
@@ -166,7 +166,7 @@ class Group(_Common, dist.ProcessGroup):  # type: ignore[misc]
             return None
         name = group_name or f"{self._name}:split:{list(ranks)}"
         store = dist.PrefixStore(f"{name}/", self._store)
-        group = Group.join(store, list(ranks).index(self.rank()), len(ranks), timeout)
+        group = join(store, list(ranks).index(self.rank()), len(ranks), timeout)
         group.setGroupName(name)
         group.setGroupDesc(group_desc or f"{self._description}:split")
         return group

@@ -34,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
         super().__init__()
         self._results = results
 
-    def giving(self, results: list[Tensor]) -> "Work":
+    def _giving(self, results: list[Tensor]) -> "Work":
         self._results = results
         return self
 
@@ -153,22 +153,22 @@ class Batch(Work):
 
     def __init__(self) -> None:
         super().__init__([])
-        self.held: list[Arguments] = []
-        self.works: list[Work] = []
+        self._held: list[Arguments] = []
+        self._works: list[Work] = []
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.held:
+        if self._held:
             raise RuntimeError("a send or receive cannot be awaited before its batch has ended")
-        return all(work.wait(timeout) for work in self.works)
+        return all(work.wait(timeout) for work in self._works)
 
     def is_completed(self) -> bool:
-        return not self.held and all(work.is_completed() for work in self.works)
+        return not self._held and all(work.is_completed() for work in self._works)
 
     def result(self) -> list[Tensor]:
-        return [tensor for work in self.works for tensor in work.result()]
+        return [tensor for work in self._works for tensor in work.result()]
 
     def get_future(self) -> Future:
-        futures = [work.get_future() for work in self.works]
+        futures = [work.get_future() for work in self._works]
         if len(futures) == 1:
             return futures[0]
         return torch.futures.collect_all(futures).then(
