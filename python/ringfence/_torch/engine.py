@@ -19,6 +19,7 @@ from ringfence._torch.work import FINISHED, Batch, HostWork, Work, seconds
 from ringfence._types import Arguments
 
 _PLAIN = {Tensor, torch.nn.Parameter}
+_UNSET_TIMEOUT = dist.AllreduceOptions().timeout
 _BATCH_CODE = dist.batch_isend_irecv.__code__
 # From here to `batch_isend_irecv`, with room for torch function modes in between.
 _BATCH_DEPTH = 16
@@ -30,12 +31,17 @@ class Engine:
     def __init__(self, handle: Handle) -> None:
         self.handle = closed_at_exit(handle)
         self.cuda = Cuda(handle)
-        self.shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
+        self._shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
         self._batch: Batch | None = None
         self._implied: tuple[FrameType, Batch] | None = None
 
     def reject(self, kind: str, problem: str) -> NoReturn:
         self.handle.reject(f"{kind}: {problem}")
+
+    def shortcut(self, kind: str, input: Any, output: Any, opts: Any) -> bool:
+        """Makes a plain blocking call the quick way, which knows only the group's timeout."""
+        unset = getattr(opts, "timeout", None) == _UNSET_TIMEOUT
+        return unset and self._shortcut(kind, input, output, opts)
 
     def run(self, kind: str, input: Any, output: Any, op: Any, root: int | None, opts: Any) -> Work:
         return self.run_all([(kind, input, output, op, root, 0)], opts)
@@ -55,7 +61,7 @@ class Engine:
         else:
             work = self._issue(calls, on_cuda, opts)
         if self._batch is not None and work is not self._batch:
-            self._batch.works.append(work)
+            self._batch._works.append(work)
         return work
 
     def _issue(self, calls: Sequence[Arguments], on_cuda: bool, opts: Any) -> Work:
@@ -99,15 +105,15 @@ class Engine:
         return FINISHED if batch is None else self._release(batch)
 
     def _release(self, batch: Batch) -> Batch:
-        held, batch.held = batch.held, []
+        held, batch._held = batch._held, []
         if held:
-            batch.works += self.cuda.messages(held)
+            batch._works += self.cuda.messages(held)
         return batch
 
     def _post_on_cuda(self, call: Arguments) -> Work:
         """A batch must start as one, or a receive could hold up the send that it waits for."""
         if self._batch is not None:
-            self._batch.held.append(call)
+            self._batch._held.append(call)
             return self._batch
         frame = _enclosing_batch()
         if frame is None:
@@ -115,8 +121,8 @@ class Engine:
         if self._implied is None or self._implied[0] is not frame:
             self._implied = frame, Batch()
         batch = self._implied[1]
-        batch.held.append(call)
-        if len(batch.held) == sum(op.tensor.is_cuda for op in frame.f_locals["p2p_op_list"]):
+        batch._held.append(call)
+        if len(batch._held) == sum(op.tensor.is_cuda for op in frame.f_locals["p2p_op_list"]):
             self._implied = None
             self._release(batch)
         return batch
