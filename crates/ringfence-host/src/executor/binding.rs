@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use ringfence_plan::{Address, Buffer};
-use ringfence_proto::{Blocks, Factor, Request, Rounds};
+use ringfence_proto::{Blocks, CallKind, Factor, Request, Rounds};
 
 use super::copy::Route;
 use super::mover::{Mover, scale};
@@ -34,7 +34,8 @@ enum Base {
 
 struct Operand {
     base: Base,
-    offset: usize,
+    /// For each turn of the stages. They differ only in a shared buffer.
+    offsets: [usize; 2],
 }
 
 struct BoundMove {
@@ -43,6 +44,20 @@ struct BoundMove {
     sources: Range<usize>,
     destinations: Range<usize>,
     route: Route,
+}
+
+/// Where a shared chunk lies in every other turn: in the place of the one that its writer read in
+/// the turn before. That rank's cache still has those lines, so each crosses between cores once
+/// and not twice. Chunks only change places, which leaves the plan's proof whole.
+fn mirror(kind: CallKind, program: &Rounds, ranks: usize, at: &Address) -> Option<(usize, usize)> {
+    let (rank, chunk) = (at.rank as usize, at.chunk as usize);
+    match (ranks, program.shared_chunks as usize) {
+        // Data flows one way, or a sum already comes back in the lines that brought its parts.
+        _ if kind.is_rooted() || ranks == 2 && !program.single_shot => None,
+        (2, 1) => Some((1 - rank, 0)),
+        (_, chunks) if chunks == ranks => Some((chunk, rank)),
+        _ => None,
+    }
 }
 
 #[derive(Default)]
@@ -99,7 +114,14 @@ impl Binding {
             let (base, offset) =
                 match (address.buffer, if is_output { &request.output } else { &request.input }) {
                     (Buffer::Shared, _) => {
-                        (Base::Shared, seat.stage(rank) - seat.stage(0) + index * slice)
+                        let other = if in_note {
+                            None
+                        } else {
+                            mirror(request.kind, program, seat.group().size(), address)
+                        };
+                        let offsets = [(rank, index), other.unwrap_or((rank, index))]
+                            .map(|(rank, index)| seat.stage(rank) - seat.stage(0) + index * slice);
+                        return Operand { base: Base::Shared, offsets };
                     }
                     _ if rank != seat.group().rank() => (
                         Base::Elsewhere,
@@ -111,7 +133,7 @@ impl Binding {
                     ),
                     _ => (if is_output { Base::Output } else { Base::Input }, index * chunk),
                 };
-            Operand { base, offset }
+            Operand { base, offsets: [offset; 2] }
         };
 
         self.operands.clear();
@@ -129,6 +151,7 @@ impl Binding {
                     [Address { buffer: Buffer::Shared, .. }] => Route::ToPeer,
                     // A reduction has just read the lines that it then fills.
                     _ if total >= UNCACHED_BYTES && !request.kind.reduces() => Route::PastCache,
+                    _ if transfer.sources[0].buffer == Buffer::Shared => Route::FromPeer,
                     _ => Route::Plain,
                 };
                 self.moves.push(BoundMove {
@@ -168,7 +191,8 @@ impl Binding {
         let [input, output] =
             [&request.input, &request.output].map(|side| side.first().address.wrapping_add(done));
         let bases = [input, output, done, done, shared];
-        let locate = |operand: &Operand| bases[operand.base as usize] + operand.offset;
+        let turn = seat.turn();
+        let locate = |operand: &Operand| bases[operand.base as usize] + operand.offsets[turn];
 
         for step in &self.moves[self.rounds[round].clone()] {
             let bytes = step.bytes.saturating_sub(done).min(self.slice);

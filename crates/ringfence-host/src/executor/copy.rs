@@ -7,6 +7,8 @@ pub enum Route {
     Plain,
     /// To lines that a peer's cache holds.
     ToPeer,
+    /// From lines that a peer has written, and that this rank may write next.
+    FromPeer,
     /// To a buffer so long that it will have left the cache before anything reads it.
     PastCache,
 }
@@ -39,6 +41,12 @@ impl Route {
                 Self::ToPeer if bytes >= 1024 && from != to => x86::copy_string(from, to, bytes),
                 #[cfg(target_arch = "x86_64")]
                 Self::PastCache if bytes >= 1024 && from != to => x86::stream(from, to, bytes),
+                #[cfg(target_arch = "x86_64")]
+                Self::FromPeer
+                    if bytes >= 1024 && from != to && is_x86_feature_detected!("avx") =>
+                {
+                    x86::copy_vectors(from, to, bytes)
+                }
                 _ => copy(from, to, bytes),
             }
         }
@@ -48,7 +56,10 @@ impl Route {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{
+        __m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128, _mm256_loadu_si256,
+        _mm256_storeu_si256,
+    };
     use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
     /// A string move claims whole lines without first fetching them from the peer's cache, as
@@ -59,6 +70,26 @@ mod x86 {
         unsafe {
             asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _, options(nostack, preserves_flags));
         }
+    }
+
+    /// The C library would use a string move, which is half as fast from another core's cache.
+    /// For at least one cache line of bytes.
+    #[target_feature(enable = "avx")]
+    pub unsafe fn copy_vectors(from: usize, to: usize, bytes: usize) {
+        let line = |at: usize| {
+            let source = with_exposed_provenance::<__m256i>(from + at);
+            let target = with_exposed_provenance_mut::<__m256i>(to + at);
+            // SAFETY: each `at` below leaves a whole line of the caller's disjoint ranges.
+            unsafe {
+                let halves = [_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1))];
+                _mm256_storeu_si256(target, halves[0]);
+                _mm256_storeu_si256(target.add(1), halves[1]);
+            }
+        };
+        // The first and the last overlap the others, whose stores are aligned.
+        line(0);
+        (to.wrapping_neg() % 64..bytes - 64).step_by(64).for_each(line);
+        line(bytes - 64);
     }
 
     /// For at least one cache line of bytes.
@@ -90,7 +121,7 @@ mod tests {
     #[test]
     fn every_route_copies_exactly_its_range_at_any_alignment() {
         let source: Vec<u8> = (0..2000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for route in [Route::Plain, Route::ToPeer, Route::PastCache] {
+        for route in [Route::Plain, Route::ToPeer, Route::FromPeer, Route::PastCache] {
             for (offset, bytes) in
                 (0..70).flat_map(|offset| [0, 9, 1024, 1100 + offset].map(|bytes| (offset, bytes)))
             {

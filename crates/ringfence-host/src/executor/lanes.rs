@@ -271,7 +271,11 @@ impl Machine for Driver<'_> {
         let (runs, run_chunks) =
             if adjacent { (1, step.chunks as usize) } else { (step.chunks as usize, 1) };
         let sends = step.destinations.iter().any(|address| address.buffer == Buffer::Shared);
-        let route = if sends { Route::ToPeer } else { Route::Plain };
+        let route = match step.sources[0].buffer {
+            _ if sends => Route::ToPeer,
+            Buffer::Shared => Route::FromPeer,
+            _ => Route::Plain,
+        };
         for run in 0..runs {
             let locate = |address: &Address| {
                 let index = address.chunk as usize + run;

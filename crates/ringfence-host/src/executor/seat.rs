@@ -57,6 +57,12 @@ impl Seat {
         self.epoch += 1;
     }
 
+    /// Alternates between one use of a stage and its next.
+    #[inline]
+    pub fn turn(&self) -> usize {
+        (self.epoch >> 1 & 1) as usize
+    }
+
     #[inline]
     pub fn meeting(&self) -> u64 {
         self.meeting
