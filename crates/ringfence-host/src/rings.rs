@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ringfence_proto::Result;
 
+use crate::executor::mover::Route;
 use crate::group::Group;
 use crate::mailbox::Pipes;
 use crate::sync::Doorbell;
@@ -71,8 +72,8 @@ impl Pipes for Rings {
         let read = ring.read(buffer.len(), into.len().min(buffer.len() / PIECES), |ready| {
             // SAFETY: the ring lends `ready`, which is no longer than `into`, to its one reader.
             unsafe {
-                let from = buffer.cast::<u8>().as_ptr().add(ready.start);
-                ptr::copy_nonoverlapping(from, into.as_mut_ptr(), ready.len());
+                let from = buffer.cast::<u8>().as_ptr().add(ready.start).expose_provenance();
+                Route::Claiming.copy(from, into.as_mut_ptr().expose_provenance(), ready.len());
             }
         });
         self.wake(peer, read)

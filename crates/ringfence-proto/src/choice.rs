@@ -20,6 +20,8 @@ impl Choice {
         let one_shot_reads = if crowded { 128 << 10 } else { 16 << 10 };
         let algorithm = match call.kind {
             _ if ranks == 1 && !call.premultiplied => Algorithm::Direct,
+            // Sharing the folds would send as many bytes, and half of them twice.
+            CallKind::Reduce if ranks == 2 => Algorithm::OneShot,
             CallKind::AllReduce | CallKind::Reduce
                 if bytes.saturating_mul(ranks - 1) > one_shot_reads =>
             {
@@ -27,15 +29,9 @@ impl Choice {
             }
             _ => Algorithm::OneShot,
         };
-        let slice_bytes = match call.kind {
-            _ if crowded => 256 << 10,
-            // Data flows one way, so the ranks work at once only if there are several slices.
-            CallKind::Broadcast | CallKind::Scatter | CallKind::Gather => {
-                (bytes / 4).clamp(32 << 10, 256 << 10)
-            }
-            // Slices must stay in the second-level cache.
-            _ => (256 << 10) / ranks.clamp(2, 4),
-        };
+        // Long slices let the processor fetch ahead, but those of all ranks must stay in the cache.
+        let slice_bytes =
+            if crowded { 256 << 10 } else { ((2 << 20) / ranks.max(2).pow(2)).max(64 << 10) };
         Self { algorithm, slice_bytes }
     }
 }

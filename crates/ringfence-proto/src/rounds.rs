@@ -3,7 +3,7 @@
 //! Such a plan needs no events, since one barrier stands for each meeting. It also needs no
 //! padding: every value stays in chunks of one *class*, so chunks may differ in length.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ringfence_plan::{Action, Address, Buffer, Collective, Move, Plan, Step, Verified};
 
@@ -21,6 +21,8 @@ pub struct Rounds {
     pub direct: bool,
     /// There is one meeting, and shared buffers are written only before it.
     pub single_shot: bool,
+    /// The shared chunks that only one move reads.
+    pub read_once: HashSet<Address>,
 }
 
 /// A move of one chunk.
@@ -53,6 +55,7 @@ impl Rounds {
 
         let mut classes = Classes { plan, shared: HashMap::new() };
         let (mut own, mut meetings) = (None, None);
+        let mut reads = HashMap::<Address, u32>::new();
         let (mut direct, mut writes_shared_late) = (false, false);
         for (owner, part) in plan.ranks.iter().enumerate() {
             let ([lane], 0) = (part.lanes.as_slice(), part.scratch_chunks) else { return None };
@@ -72,6 +75,9 @@ impl Rounds {
                     }
                     direct |= operands(step).any(|address| !is_own(address) && !is_shared(address));
                     writes_shared_late |= index > 0 && step.destinations.iter().any(is_shared);
+                    for source in step.sources.iter().filter(|source| is_shared(source)) {
+                        *reads.entry(*source).or_default() += 1;
+                    }
                     let class = classes.of(step)?;
                     if owner == rank {
                         let (sources, destinations) =
@@ -90,6 +96,11 @@ impl Rounds {
             shared_chunks: plan.ranks.iter().map(|part| part.shared_chunks).max()?,
             direct,
             single_shot: meetings == Some(1) && !writes_shared_late,
+            read_once: reads
+                .into_iter()
+                .filter(|&(_, reads)| reads == 1)
+                .map(|(at, _)| at)
+                .collect(),
         })
     }
 }

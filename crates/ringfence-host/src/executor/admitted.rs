@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ringfence_plan::{Action, Address, Buffer, Plan, Verified};
+use ringfence_plan::{Action, Address, Buffer, Plan, RankPlan, Verified};
 use ringfence_proto::{Error, ErrorKind, Liberties, Result, lean};
 
 use crate::arena::{MAX_EVENTS, STAGE_BYTES};
@@ -17,9 +17,8 @@ const LEAN_CHUNK_BYTES: usize = 256;
 
 /// The most chunks that any rank needs in shared memory, and in private memory.
 fn footprint(plan: &Plan) -> (usize, usize) {
-    let most = |chunks: fn(&ringfence_plan::RankPlan) -> u32| {
-        plan.ranks.iter().map(chunks).max().unwrap_or(0) as usize
-    };
+    let most =
+        |chunks: fn(&RankPlan) -> u32| plan.ranks.iter().map(chunks).max().unwrap_or(0) as usize;
     (most(|rank| rank.shared_chunks), most(|rank| rank.scratch_chunks) + 2 * plan.chunks as usize)
 }
 
@@ -64,9 +63,37 @@ pub fn check_fits(verified: &Verified) -> Result<()> {
     Ok(())
 }
 
+/// What holds for a schedule in every form.
+#[derive(Clone, Copy, Default)]
+pub struct Traits {
+    /// See [`longest_chunk`].
+    pub longest_chunk: usize,
+    /// Each fold is a whole reduction, and so divides an average itself.
+    pub whole_folds: bool,
+    /// Only its owner reads a shared buffer, as in all that comes from XML.
+    pub has_mailboxes: bool,
+}
+
+impl Traits {
+    fn of(verified: &Verified) -> Self {
+        let plan = verified.plan();
+        let reads_only_own = |(rank, part): (u32, &RankPlan)| {
+            part.lanes.iter().flatten().all(|step| match &step.action {
+                Action::Move(step) => step.sources.iter().all(|source| source.rank == rank),
+                _ => true,
+            })
+        };
+        Self {
+            longest_chunk: longest_chunk(plan),
+            whole_folds: verified.folds_in_rank_order(),
+            has_mailboxes: (0..).zip(&plan.ranks).all(reads_only_own),
+        }
+    }
+}
+
 struct Entry {
     written: Arc<Verified>,
-    longest_chunk: usize,
+    traits: Traits,
     /// For each root that a long call has had.
     lean: HashMap<u32, Arc<Verified>>,
 }
@@ -76,32 +103,32 @@ struct Entry {
 pub struct Admitted(Vec<Entry>);
 
 impl Admitted {
-    /// The plan to run on blocks of `bytes`, and the longest chunk that its window may have.
+    /// The plan to run on blocks of `bytes`.
     pub fn form(
         &mut self,
         written: &Arc<Verified>,
         root: u32,
         bytes: usize,
-    ) -> Result<(&Arc<Verified>, usize)> {
+    ) -> Result<(&Arc<Verified>, Traits)> {
         let known = self.0.iter().position(|entry| Arc::ptr_eq(&entry.written, written));
         let index = known.unwrap_or(self.0.len());
         if known.is_none() {
             check_fits(written)?;
-            let longest_chunk = longest_chunk(written.plan());
-            self.0.push(Entry { written: written.clone(), longest_chunk, lean: HashMap::new() });
+            let traits = Traits::of(written);
+            self.0.push(Entry { written: written.clone(), traits, lean: HashMap::new() });
         }
         let entry = &mut self.0[index];
         if bytes < LEAN_CHUNK_BYTES * written.plan().chunks as usize {
-            return Ok((&entry.written, entry.longest_chunk));
+            return Ok((&entry.written, entry.traits));
         }
         let fits = |lean: &Verified| {
-            check_fits(lean).is_ok() && longest_chunk(lean.plan()) >= entry.longest_chunk
+            check_fits(lean).is_ok() && longest_chunk(lean.plan()) >= entry.traits.longest_chunk
         };
         let make = || {
             lean(written, root, Liberties::default())
                 .filter(fits)
                 .map_or_else(|| written.clone(), Arc::new)
         };
-        Ok((entry.lean.entry(root).or_insert_with(make), entry.longest_chunk))
+        Ok((entry.lean.entry(root).or_insert_with(make), entry.traits))
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use ringfence_plan::{Address, Buffer};
 use ringfence_proto::{Blocks, CallKind, Factor, Request, Rounds};
 
-use super::copy::Route;
+use super::copy::{LINE, Route, claim};
 use super::mover::{Mover, scale};
 use super::seat::Seat;
 use crate::arena::NOTE_BYTES;
@@ -18,7 +18,6 @@ use crate::arena::NOTE_BYTES;
 const STAGED_BYTES: usize = 1 << 20;
 /// Outputs from this length on are written past the cache.
 const UNCACHED_BYTES: usize = 16 << 20;
-const LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Base {
@@ -44,6 +43,8 @@ struct BoundMove {
     sources: Range<usize>,
     destinations: Range<usize>,
     route: Route,
+    /// The sources to [`claim`] afterwards.
+    spent: Range<usize>,
 }
 
 /// Where a shared chunk lies in every other turn: in the place of the one that its writer read in
@@ -147,15 +148,23 @@ impl Binding {
                         self.operands.extend(addresses.iter().map(locate));
                         self.operands.len() - addresses.len()..self.operands.len()
                     });
+                // In a rooted collective the same rank fills them again.
+                let is_spent = |source: &&Address| {
+                    request.kind.is_rooted() && !in_note && program.read_once.contains(source)
+                };
+                let mut spent = transfer.sources.iter().filter(is_spent);
                 let route = match transfer.destinations.as_slice() {
                     [Address { buffer: Buffer::Shared, .. }] => Route::ToPeer,
                     // A reduction has just read the lines that it then fills.
                     _ if total >= UNCACHED_BYTES && !request.kind.reduces() => Route::PastCache,
-                    _ if transfer.sources[0].buffer == Buffer::Shared => Route::FromPeer,
-                    _ => Route::Plain,
+                    _ if transfer.sources[0].buffer != Buffer::Shared => Route::Plain,
+                    [_] if sources.len() == 1 && spent.next().is_some() => Route::Claiming,
+                    _ => Route::FromPeer,
                 };
+                self.operands.extend(spent.map(locate));
                 self.moves.push(BoundMove {
                     route,
+                    spent: destinations.end..self.operands.len(),
                     bytes: length(transfer.class as usize),
                     sources,
                     destinations,
@@ -216,6 +225,10 @@ impl Binding {
             // offset. The plan is free of races and of partial overlaps, and a built-in touches only
             // buffers that `Request::validate` required.
             unsafe { mover.transfer(sources, destinations, bytes, true, step.route) };
+            for operand in &self.operands[step.spent.clone()] {
+                // SAFETY: this move alone reads the chunk, which nothing writes until a later epoch.
+                unsafe { claim(locate(operand), bytes) };
+            }
         }
     }
 }

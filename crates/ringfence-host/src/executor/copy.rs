@@ -2,6 +2,10 @@
 
 use std::ptr::{self, with_exposed_provenance, with_exposed_provenance_mut};
 
+pub const LINE: usize = 64;
+/// Below this, no way of copying beats the C library's.
+const SHORT: usize = 1024;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Plain,
@@ -9,6 +13,8 @@ pub enum Route {
     ToPeer,
     /// From lines that a peer has written, and that this rank may write next.
     FromPeer,
+    /// From lines that a peer has written, and will write again. See [`claim`].
+    Claiming,
     /// To a buffer so long that it will have left the cache before anything reads it.
     PastCache,
 }
@@ -29,23 +35,41 @@ pub unsafe fn copy(from: usize, to: usize, bytes: usize) {
     }
 }
 
+/// Takes lines that this rank has just read out of their writer's cache, by storing to each what it
+/// holds. On AMD's processors the writer then fills them again three to seven times as fast as it
+/// could take back lines that both still held.
+///
+/// # Safety
+/// The range is valid for writes, and no other rank touches it meanwhile.
+#[inline]
+pub unsafe fn claim(address: usize, bytes: usize) {
+    for at in (0..bytes).step_by(LINE).filter(|_| bytes >= SHORT) {
+        let byte = with_exposed_provenance_mut::<u8>(address + at);
+        // SAFETY: the caller promises the range.
+        unsafe { byte.write_volatile(byte.read()) };
+    }
+}
+
 impl Route {
     /// # Safety
-    /// As for [`copy`].
+    /// As for [`copy`], and on the route `Claiming` as for [`claim`] of the source.
     #[inline(always)]
     pub unsafe fn copy(self, from: usize, to: usize, bytes: usize) {
         // SAFETY: the caller's promises are passed on unchanged.
         unsafe {
             match self {
+                _ if bytes < SHORT || from == to => copy(from, to, bytes),
                 #[cfg(target_arch = "x86_64")]
-                Self::ToPeer if bytes >= 1024 && from != to => x86::copy_string(from, to, bytes),
+                Self::ToPeer => x86::copy_string(from, to, bytes),
                 #[cfg(target_arch = "x86_64")]
-                Self::PastCache if bytes >= 1024 && from != to => x86::stream(from, to, bytes),
+                Self::PastCache => x86::stream(from, to, bytes),
                 #[cfg(target_arch = "x86_64")]
-                Self::FromPeer
-                    if bytes >= 1024 && from != to && is_x86_feature_detected!("avx") =>
-                {
-                    x86::copy_vectors(from, to, bytes)
+                Self::FromPeer if is_x86_feature_detected!("avx") => {
+                    x86::copy_vectors::<false>(from, to, bytes)
+                }
+                #[cfg(target_arch = "x86_64")]
+                Self::Claiming if is_x86_feature_detected!("avx") => {
+                    x86::copy_vectors::<true>(from, to, bytes)
                 }
                 _ => copy(from, to, bytes),
             }
@@ -75,15 +99,18 @@ mod x86 {
     /// The C library would use a string move, which is half as fast from another core's cache.
     /// For at least one cache line of bytes.
     #[target_feature(enable = "avx")]
-    pub unsafe fn copy_vectors(from: usize, to: usize, bytes: usize) {
+    pub unsafe fn copy_vectors<const CLAIMS: bool>(from: usize, to: usize, bytes: usize) {
         let line = |at: usize| {
-            let source = with_exposed_provenance::<__m256i>(from + at);
+            let source = with_exposed_provenance_mut::<__m256i>(from + at);
             let target = with_exposed_provenance_mut::<__m256i>(to + at);
             // SAFETY: each `at` below leaves a whole line of the caller's disjoint ranges.
             unsafe {
                 let halves = [_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1))];
                 _mm256_storeu_si256(target, halves[0]);
                 _mm256_storeu_si256(target.add(1), halves[1]);
+                if CLAIMS {
+                    source.cast::<u8>().write_volatile(source.cast::<u8>().read());
+                }
             }
         };
         // The first and the last overlap the others, whose stores are aligned.
@@ -120,14 +147,16 @@ mod tests {
 
     #[test]
     fn every_route_copies_exactly_its_range_at_any_alignment() {
-        let source: Vec<u8> = (0..2000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for route in [Route::Plain, Route::ToPeer, Route::FromPeer, Route::PastCache] {
+        let mut source: Vec<u8> = (0..2000u32).map(|at| (at % 251) as u8 + 1).collect();
+        for route in
+            [Route::Plain, Route::ToPeer, Route::FromPeer, Route::Claiming, Route::PastCache]
+        {
             for (offset, bytes) in
                 (0..70).flat_map(|offset| [0, 9, 1024, 1100 + offset].map(|bytes| (offset, bytes)))
             {
                 let mut target = vec![0; 2000];
                 let (from, to) = (
-                    source[3..].as_ptr().expose_provenance(),
+                    source[3..].as_mut_ptr().expose_provenance(),
                     target[offset..].as_mut_ptr().expose_provenance(),
                 );
                 // SAFETY: both vectors are longer than any offset and length here.

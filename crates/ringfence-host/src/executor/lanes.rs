@@ -10,8 +10,8 @@ use std::sync::Arc;
 use ringfence_plan::{Address, Buffer, Event, Move, Placement, Plan, Verified};
 use ringfence_proto::{Blocks, Cursor, Machine, Request, Result};
 
-use super::admitted::Admitted;
-use super::copy::{Route, copy};
+use super::admitted::{Admitted, Traits};
+use super::copy::{Route, claim, copy};
 use super::mover::{Mover, Workspace, factor_of, scale};
 use super::seat::Seat;
 use crate::transport::{Prepared, Progress};
@@ -49,9 +49,7 @@ struct Window {
 pub struct LanesRun {
     schedule: Option<Arc<Verified>>,
     admitted: Admitted,
-    longest_chunk: usize,
-    /// Whether each fold is a whole reduction, and so divides an average itself.
-    whole_folds: bool,
+    traits: Traits,
     always_copied: bool,
     /// The length of each block in bytes, and how much of it earlier windows covered.
     block: usize,
@@ -72,8 +70,8 @@ impl LanesRun {
     ) -> Result<()> {
         self.block = prepared.call.count as usize * request.dtype.size();
         let (written, root) = (schedule, prepared.call.root);
-        let (schedule, longest_chunk) = self.admitted.form(written, root, self.block)?;
-        (self.longest_chunk, self.whole_folds) = (longest_chunk, written.folds_in_rank_order());
+        let (schedule, traits) = self.admitted.form(written, root, self.block)?;
+        self.traits = traits;
         let rank = seat.group().rank();
         let is_whole = |blocks: &Blocks| matches!(blocks, Blocks::Whole(_));
         let lends_both = request.has_input(rank)
@@ -122,11 +120,9 @@ impl LanesRun {
             }
             (self.phase, progress) = (Phase::Running, Progress::Moved);
         }
-        let whole_folds = self.whole_folds;
+        let traits = self.traits;
         while self.window.bytes > 0 && !self.cursor.is_finished() {
-            if self
-                .cursor
-                .advance(lanes, &mut Driver { seat, mover, window: &self.window, whole_folds })
+            if self.cursor.advance(lanes, &mut Driver { seat, mover, window: &self.window, traits })
             {
                 seat.group().wake_all();
                 progress = Progress::Moved;
@@ -138,7 +134,7 @@ impl LanesRun {
             }
         }
         // SAFETY: the caller lends its buffers, and the plan has filled the window's output.
-        unsafe { self.close_window(plan, rank, request, (!whole_folds).then_some(mover)) };
+        unsafe { self.close_window(plan, rank, request, (!traits.whole_folds).then_some(mover)) };
         (self.done, self.phase) = (self.done + self.window.bytes, Phase::BetweenWindows);
         if self.done == self.block {
             return Ok(Progress::Done);
@@ -152,7 +148,7 @@ impl LanesRun {
         let (input_blocked, output_blocked) = request.blocked_sides();
         let blocks = if input_blocked || output_blocked { ranks } else { 1 };
         let chunks_per_block = plan.chunks as usize / blocks;
-        let bytes = (self.block - self.done).min(chunks_per_block * self.longest_chunk);
+        let bytes = (self.block - self.done).min(chunks_per_block * self.traits.longest_chunk);
         let chunk = (bytes / element).div_ceil(chunks_per_block) * element;
         let (padded, scratch_bytes) =
             (chunks_per_block * chunk, plan.ranks[rank].scratch_chunks as usize * chunk);
@@ -257,7 +253,7 @@ struct Driver<'a> {
     seat: &'a Seat,
     mover: &'a mut Mover,
     window: &'a Window,
-    whole_folds: bool,
+    traits: Traits,
 }
 
 impl Machine for Driver<'_> {
@@ -270,10 +266,11 @@ impl Machine for Driver<'_> {
         let adjacent = input.stride == chunks_per_block * chunk;
         let (runs, run_chunks) =
             if adjacent { (1, step.chunks as usize) } else { (step.chunks as usize, 1) };
-        let sends = step.destinations.iter().any(|address| address.buffer == Buffer::Shared);
-        let route = match step.sources[0].buffer {
-            _ if sends => Route::ToPeer,
-            Buffer::Shared => Route::FromPeer,
+        let is_shared = |address: &&Address| address.buffer == Buffer::Shared;
+        let claims = self.traits.has_mailboxes && step.sources.iter().any(|at| is_shared(&at));
+        let route = match (step.sources.len(), step.destinations.len()) {
+            _ if step.destinations.iter().any(|at| is_shared(&at)) => Route::ToPeer,
+            (1, 1) if claims => Route::Claiming,
             _ => Route::Plain,
         };
         for run in 0..runs {
@@ -295,10 +292,16 @@ impl Machine for Driver<'_> {
                     sources,
                     destinations,
                     run_chunks * chunk,
-                    self.whole_folds,
+                    self.traits.whole_folds,
                     route,
                 )
             };
+            for mailbox in
+                step.sources.iter().filter(is_shared).filter(|_| claims && route != Route::Claiming)
+            {
+                // SAFETY: only this rank reads it, and the proof puts any write after this read.
+                unsafe { claim(locate(mailbox), run_chunks * chunk) };
+            }
         }
     }
 
