@@ -203,7 +203,7 @@ impl Comm {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn operator(&self, op: c_int, dtype: DataType) -> Result<(ReduceOp, Option<Premultiply>)> {
         match BUILT_IN_OPS.get(op as usize) {
             Some(&op) => Ok((op, None)),
@@ -211,6 +211,7 @@ impl Comm {
         }
     }
 
+    #[inline(never)]
     fn factor(&self, op: c_int, dtype: DataType) -> Result<Premultiply> {
         let problem = match lock(&self.factors).get(op as usize - BUILT_IN_OPS.len()) {
             Some(&Some((own, factor))) if own == dtype => return Ok(factor),

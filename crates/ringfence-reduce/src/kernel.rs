@@ -70,6 +70,11 @@ pub unsafe fn fold<
         // With the commonest shapes spelt out, their pointers stay in registers.
         let common = <O as Operator<T::Wide>>::COMMON;
         let at = match (rest, destinations) {
+            // A few numbers, such as a loss, are not worth setting the other loops up for.
+            (&[second], &[only]) if common && bytes < 8 * size_of::<T>() => {
+                fold_blocks::<T, O, 1>(first, &[second], &[only], 0, bytes, divisor);
+                return;
+            }
             (&[second], &[only]) if common => {
                 fold_blocks::<V, O, BLOCK>(first, &[second], &[only], 0, bytes, divisor)
             }

@@ -36,6 +36,7 @@ impl Communicator {
     /// # Safety
     /// As for [`Communicator::call`], until the work has an outcome.
     pub unsafe fn start(&self, request: Request) -> Result<Work> {
+        self.engine.check_open()?;
         let prepared = self.prepared(&request, Mode::Asynchronous)?;
         // SAFETY: the caller's promises are passed on unchanged.
         unsafe { self.engine.start(request, prepared) }
@@ -74,6 +75,7 @@ impl Communicator {
         &self,
         request: &Request,
     ) -> Result<(Call, Placement, Option<Arc<Verified>>)> {
+        self.engine.check_open()?;
         let prepared = self.prepared(request, Mode::Enqueued)?;
         self.engine.flight.record(request, &prepared, Mode::Enqueued);
         Ok((prepared.call, prepared.placement, prepared.schedule))
@@ -82,7 +84,6 @@ impl Communicator {
     /// Validates a call, and picks the user's schedule if one serves it.
     #[inline(never)]
     fn prepared(&self, request: &Request, mode: Mode) -> Result<Prepared> {
-        self.engine.check_open()?;
         self.plan_for(request, mode).map_err(|why| self.reject(&format!("{}: {why}", request.kind)))
     }
 

@@ -8,7 +8,10 @@ use std::ops::Range;
 
 use ringfence_plan::{Address, Buffer};
 use ringfence_proto::{Blocks, CallKind, Factor, Request, Rounds};
+use ringfence_reduce::Reducer;
+use smallvec::SmallVec;
 
+use super::brief::{Brief, Place, Space};
 use super::copy::{LINE, Route, claim};
 use super::mover::{Mover, scale};
 use super::seat::Seat;
@@ -172,6 +175,29 @@ impl Binding {
             }
             self.rounds.push(first..self.moves.len());
         }
+    }
+
+    /// Adds the moves to `brief`, if all go through the notes and are `chunk` long.
+    pub fn flatten(&self, brief: &mut Brief, reducer: Option<Reducer>) -> Option<()> {
+        let place = |operand: &Operand| {
+            let space = match operand.base {
+                Base::Input => Space::Input,
+                Base::Output => Space::Output,
+                Base::Shared if self.in_note => Space::Notes,
+                _ => return None,
+            };
+            Some(Place { space, offset: operand.offsets[0] })
+        };
+        let places = |range: &Range<usize>| -> Option<SmallVec<[Place; 8]>> {
+            self.operands[range.clone()].iter().map(place).collect()
+        };
+        for (round, moves) in self.rounds.iter().enumerate() {
+            for step in &self.moves[moves.clone()] {
+                (step.bytes == self.chunk).then_some(())?;
+                brief.add(round, &places(&step.sources)?, &places(&step.destinations)?, reducer)?;
+            }
+        }
+        Some(())
     }
 
     #[inline]

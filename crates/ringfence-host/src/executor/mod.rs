@@ -1,10 +1,11 @@
 //! Runs collectives on a group's shared memory.
 //!
 //! Every call starts with a meeting at which ranks compare fingerprints. Built-ins then run as
-//! [`rounds`], any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
+//! [`rounds`] or, if tiny, [`brief`]; any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
 
 mod admitted;
 mod binding;
+mod brief;
 mod copy;
 mod exchange;
 mod lanes;
@@ -20,6 +21,7 @@ use ringfence_plan::builtin::Algorithm;
 use ringfence_proto::{CallKind, Error, Request, Result, Tuning};
 
 pub use self::admitted::{check_fits, longest_chunk};
+use self::brief::Brief;
 use self::exchange::Exchange;
 pub use self::exchange::{Disagreement, blame_counts};
 use self::lanes::LanesRun;
@@ -32,6 +34,7 @@ use crate::transport::{Collectives, Prepared, Progress, Stall};
 #[derive(Clone, Copy)]
 enum Running {
     Barrier,
+    Brief,
     Rounds,
     Lanes,
     Exchange,
@@ -43,6 +46,7 @@ pub struct Executor {
     mover: Mover,
     running: Running,
     placement: Placement,
+    brief: Brief,
     rounds: RoundsRun,
     lanes: LanesRun,
     exchange: Exchange,
@@ -56,6 +60,7 @@ impl Executor {
             mover: Mover::new(),
             running: Running::Barrier,
             placement: Placement::InPlace,
+            brief: Brief::default(),
             rounds: RoundsRun::new(group.size()),
             lanes: LanesRun::default(),
             // SAFETY: only the executor uses that channel.
@@ -89,6 +94,32 @@ impl Executor {
         Ok(())
     }
 
+    /// Apart from `open`, so that a brief call does not pay for this one's frame.
+    #[inline(never)]
+    unsafe fn open_in_full(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
+        self.begin(request, prepared)?;
+        if let Running::Rounds = self.running {
+            // SAFETY: the caller lends its buffers, and the call has only just begun.
+            unsafe { self.rounds.run_round(&mut self.seat, &mut self.mover, request)? };
+            self.rounds.teach(&mut self.brief, &self.mover);
+        }
+        Ok(())
+    }
+
+    /// For a call that is more than one meeting.
+    #[inline(never)]
+    unsafe fn poll_in_full(&mut self, request: &Request, spins: u32) -> Result<Progress> {
+        let Self { seat, mover, .. } = self;
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe {
+            match self.running {
+                Running::Rounds => self.rounds.poll(seat, mover, request, spins),
+                Running::Lanes => self.lanes.poll(seat, mover, request, spins),
+                _ => self.exchange.poll(seat, request, spins),
+            }
+        }
+    }
+
     /// Ranks that differ in placement may choose different schedules for what is the same call.
     /// The built-ins serve any mixture.
     #[cold]
@@ -110,14 +141,14 @@ impl Collectives for Executor {
     }
 
     unsafe fn open(&mut self, request: &Request, prepared: &Prepared) -> Result<()> {
-        self.begin(request, prepared)?;
-        match self.running {
-            // SAFETY: the caller lends its buffers, and the call has only just begun.
-            Running::Rounds => unsafe {
-                self.rounds.run_round(&mut self.seat, &mut self.mover, request)
-            },
-            _ => Ok(()),
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe {
+            if !self.brief.open(&mut self.seat, request, prepared) {
+                return self.open_in_full(request, prepared);
+            }
         }
+        (self.running, self.placement) = (Running::Brief, prepared.placement);
+        Ok(())
     }
 
     #[inline(always)]
@@ -127,21 +158,26 @@ impl Collectives for Executor {
         self.start(request, prepared)
     }
 
-    #[inline]
     unsafe fn poll(&mut self, request: &Request, spins: u32) -> Result<Progress> {
-        let Self { seat, mover, .. } = self;
-        // SAFETY: the caller's promises are passed on unchanged.
-        let progress = unsafe {
-            match self.running {
-                Running::Rounds => self.rounds.poll(seat, mover, request, spins),
-                Running::Lanes => self.lanes.poll(seat, mover, request, spins),
-                Running::Exchange => self.exchange.poll(seat, request, spins),
-                Running::Barrier => seat
-                    .has_met(spins)
-                    .map(|met| if met { Progress::Done } else { Progress::Blocked }),
-            }
+        let error = match self.running {
+            Running::Barrier | Running::Brief => match self.seat.has_met(spins) {
+                Ok(false) => return Ok(Progress::Blocked),
+                Ok(true) => {
+                    if let Running::Brief = self.running {
+                        // SAFETY: the caller still lends its buffers, and the ranks have agreed.
+                        unsafe { self.brief.finish(self.seat.group().size()) };
+                    }
+                    return Ok(Progress::Done);
+                }
+                Err(error) => error,
+            },
+            // SAFETY: the caller's promises are passed on unchanged.
+            _ => match unsafe { self.poll_in_full(request, spins) } {
+                Err(error) => error,
+                progress => return progress,
+            },
         };
-        progress.or_else(|error| self.recover(request, error))
+        self.recover(request, error)
     }
 
     fn stall(&self) -> Stall {

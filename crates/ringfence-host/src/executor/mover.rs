@@ -42,6 +42,11 @@ impl Mover {
         self.ranks = ranks as u32;
     }
 
+    /// That of the call which was begun.
+    pub fn reducer(&self) -> Option<Reducer> {
+        self.reducer
+    }
+
     /// Folds `sources` into each destination. An average is divided here if the fold is `whole`:
     /// all of the reduction, not a part of it. A move with one source is a copy, which takes `route`.
     ///

@@ -12,6 +12,7 @@ use ringfence_plan::{Collective, Placement};
 use ringfence_proto::{Blocks, Call, CallKind, Choice, Request, Result, Tuning};
 
 use super::binding::Binding;
+use super::brief::Brief;
 use super::mover::{Mover, Workspace, factor_of};
 use super::programs::Programs;
 use super::seat::Seat;
@@ -66,6 +67,8 @@ pub struct RoundsRun {
     binding: Binding,
     /// The call that `binding` would serve again, wherever its buffers are.
     bound_for: Option<(Call, Placement)>,
+    /// `binding` has served more than one call.
+    is_repeated: bool,
     direct: bool,
     /// This rank's offer, until the first meeting of a call that is large enough for offers.
     offer: Option<(Offer, Call, Placement)>,
@@ -98,6 +101,9 @@ impl RoundsRun {
         {
             self.bind(seat, request, call, *placement, self.choice(seat.group(), call))?;
             self.bound_for = repeatable.then_some((*call, *placement));
+            self.is_repeated = false;
+        } else {
+            self.is_repeated = true;
         }
         if may_go_direct(prepared, seat.group().size()) {
             self.offer = Some((
@@ -133,6 +139,20 @@ impl RoundsRun {
         self.binding.bind(program, seat, request, (bytes, choice.slice_bytes), &self.peer_buffers);
         (self.direct, self.bound_for) = (program.direct, None);
         Ok(())
+    }
+
+    /// Hands the call that was begun to `brief` for next time, if it is tiny and has come twice.
+    pub fn teach(&self, brief: &mut Brief, mover: &Mover) {
+        let Binding { in_note, chunk, .. } = self.binding;
+        let is_plain = |(call, _): &(Call, _)| !call.premultiplied && chunk > 0;
+        if let Some((call, placement)) =
+            self.bound_for.filter(is_plain).filter(|_| in_note && self.is_repeated)
+        {
+            brief.clear();
+            if self.binding.flatten(brief, mover.reducer()).is_some() {
+                brief.serve(&call, placement, chunk);
+            }
+        }
     }
 
     /// Runs up to one epoch.

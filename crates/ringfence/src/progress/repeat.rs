@@ -44,11 +44,9 @@ impl Likeness {
 
     #[inline(always)]
     fn equals(self, other: Self) -> bool {
-        self.0
-            .iter()
-            .zip(other.0)
-            .fold(0, |differences, (ours, theirs)| differences | ours ^ theirs)
-            == 0
+        // Spelt out, as both a loop and `==` would go through memory.
+        let (Self([a, b, c, d, e]), Self([v, w, x, y, z])) = (self, other);
+        (a ^ v) | (b ^ w) | (c ^ x) | (d ^ y) | (e ^ z) == 0
     }
 }
 

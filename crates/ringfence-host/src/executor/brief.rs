@@ -1,0 +1,143 @@
+//! The tuned path for a tiny call that repeats the last one.
+//!
+//! Its time is one cache miss plus every instruction between two meetings. So its bound rounds are
+//! kept flat: copies to this rank's note, the meeting, and then copies or one fold.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+use ringfence_plan::Placement;
+use ringfence_proto::{Blocks, Call, Fingerprint, Request};
+use ringfence_reduce::Reducer;
+
+use super::copy::copy;
+use super::seat::Seat;
+use crate::transport::Prepared;
+
+/// More ranks than this wait for far more than their own instructions.
+const MOST_SOURCES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum Space {
+    Input,
+    Output,
+    /// From rank 0's note.
+    Notes,
+}
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub space: Space,
+    pub offset: usize,
+}
+
+#[derive(Default)]
+pub struct Brief {
+    served: Option<(Fingerprint, Placement)>,
+    /// Of every move.
+    bytes: usize,
+    /// Each round's copies, from and to.
+    copies: [Vec<[Place; 2]>; 2],
+    fold: Option<(Reducer, Place)>,
+    fold_sources: Vec<Place>,
+    /// Where each [`Space`] starts in the call at hand.
+    bases: [usize; 3],
+}
+
+impl Brief {
+    /// Forgets the call that it served.
+    pub fn clear(&mut self) {
+        (self.served, self.fold) = (None, None);
+        self.copies.iter_mut().for_each(Vec::clear);
+    }
+
+    /// Adds the next move of a call to be served. `None` if it does not have the shape.
+    pub fn add(
+        &mut self,
+        round: usize,
+        sources: &[Place],
+        destinations: &[Place],
+        reducer: Option<Reducer>,
+    ) -> Option<()> {
+        match (round, sources, destinations, self.fold) {
+            (0 | 1, &[from], &[to], None) => self.copies[round].push([from, to]),
+            (1, _, &[to], None) if sources.len() <= MOST_SOURCES => {
+                self.fold = Some((reducer?, to));
+                sources.clone_into(&mut self.fold_sources);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// From now on it serves that call, whose moves have all been added and take `bytes` each.
+    pub fn serve(&mut self, call: &Call, placement: Placement, bytes: usize) {
+        (self.served, self.bytes) = (Some((call.fingerprint(), placement)), bytes);
+    }
+
+    /// Begins the call and comes to its meeting, if it is the one that is served.
+    ///
+    /// # Safety
+    /// As for [`crate::Collectives::open`].
+    #[inline(always)]
+    pub unsafe fn open(&mut self, seat: &mut Seat, request: &Request, prepared: &Prepared) -> bool {
+        let address = |side: &Blocks| match side {
+            Blocks::Whole(span) => Some(span.address),
+            Blocks::None => Some(0),
+            Blocks::Listed(_) => None,
+        };
+        let (Some((served, placement)), Some(input), Some(output)) =
+            (&self.served, address(&request.input), address(&request.output))
+        else {
+            return false;
+        };
+        let [head, count, digests] = prepared.call.fingerprint();
+        if (head ^ served[0]) | (count ^ served[1]) | (digests ^ served[2]) != 0
+            || *placement != prepared.placement
+        {
+            return false;
+        }
+        seat.begin(&prepared.call);
+        self.bases = [input, output, seat.note(0)];
+        // SAFETY: the caller lends its buffers, and the first round writes only this rank's note.
+        unsafe { self.copy(0) };
+        seat.arrive();
+        true
+    }
+
+    /// # Safety
+    /// The buffers that `open` was given are still lent, and the ranks have met and agreed.
+    #[inline(always)]
+    pub unsafe fn finish(&self, ranks: usize) {
+        // SAFETY: these are the verified plan's moves, on chunks of the length that they were bound to.
+        unsafe {
+            self.copy(1);
+            let Some((reducer, to)) = self.fold else { return };
+            let to = [with_exposed_provenance_mut(self.locate(to))];
+            let source = |&place: &Place| with_exposed_provenance(self.locate(place));
+            if let [first, second] = self.fold_sources.as_slice() {
+                return reducer.fold(
+                    &[source(first), source(second)],
+                    &to,
+                    self.bytes,
+                    ranks as u32,
+                );
+            }
+            let mut sources = [std::ptr::null(); MOST_SOURCES];
+            sources.iter_mut().zip(&self.fold_sources).for_each(|(at, place)| *at = source(place));
+            reducer.fold(&sources[..self.fold_sources.len()], &to, self.bytes, ranks as u32);
+        }
+    }
+
+    #[inline(always)]
+    fn locate(&self, place: Place) -> usize {
+        self.bases[place.space as usize] + place.offset
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, round: usize) {
+        for &[from, to] in &self.copies[round] {
+            // SAFETY: the caller's promises.
+            unsafe { copy(self.locate(from), self.locate(to), self.bytes) };
+        }
+    }
+}
