@@ -93,7 +93,7 @@ impl Programs {
             Source::Builtin(verified) => (verified, false, None),
             Source::Schedule { schedule, direct, apart } => {
                 let apart = apart && schedule.plan().placement == Placement::OutOfPlace;
-                (schedule, apart, Some(Liberties { direct, fused: fuses(call) }))
+                (schedule, apart, Some(Liberties { direct, fused: fuses(call), recycled: false }))
             }
         };
         let variant = Variant {

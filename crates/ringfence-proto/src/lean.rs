@@ -7,6 +7,7 @@
 mod flow;
 mod lanes;
 mod moves;
+mod recycling;
 
 use ringfence_plan::{Plan, Verified, verify};
 
@@ -21,6 +22,8 @@ pub struct Liberties {
     /// One move may stand for a chain of folds. The operator must commute bit for bit, and the
     /// executor must round after each operand.
     pub fused: bool,
+    /// A move may write to a shared chunk that it is the last to read, which caches like.
+    pub recycled: bool,
 }
 
 /// The lean form of `schedule` for a call with that root. `None` if it is past the verifier's limits.
@@ -30,7 +33,10 @@ pub fn lean(schedule: &Verified, root: u32, liberties: Liberties) -> Option<Veri
     if liberties.fused {
         flow.fuse();
     }
-    let moves = moves::of(&flow, written, liberties.direct);
+    let mut moves = moves::of(&flow, written, liberties.direct);
+    if liberties.recycled {
+        recycling::apply(&mut moves);
+    }
     let plan = Plan {
         name: written.name.clone(),
         root: written.collective.is_rooted().then_some(root),

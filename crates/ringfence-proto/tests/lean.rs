@@ -49,9 +49,10 @@ fn links(plan: &Plan) -> BTreeSet<(u32, u32)> {
 fn check(schedule: &Verified) {
     let (written, ranks) = (schedule.plan(), schedule.plan().ranks.len() as u32);
     let root = (0..ranks).find(|&root| schedule.serves_root(root)).unwrap();
-    for (direct, fused) in [(false, false), (false, true), (true, false), (true, true)] {
-        let what = format!("{}, direct {direct}, fused {fused}", written.name);
-        let lean = lean(schedule, root, Liberties { direct, fused }).expect(&what);
+    for [direct, fused, recycled] in (0..8).map(|bits| [1, 2, 4].map(|bit| bits & bit != 0)) {
+        let liberties = Liberties { direct, fused, recycled };
+        let what = format!("{}, {liberties:?}", written.name);
+        let lean = lean(schedule, root, liberties).expect(&what);
         assert_eq!(results(lean.plan(), root, fused), results(written, root, fused), "{what}");
         assert!(links(lean.plan()).is_subset(&links(written)), "{what}");
         assert!(!lean.overwrites_input(), "{what}");
@@ -94,7 +95,7 @@ fn all_pairs_needs_no_more_moves_than_the_built_ins() {
     let path = project().join("examples/schedules/all_pairs_all_reduce_4.xml");
     let schedule = Schedule::load(&path).unwrap();
     let moves = |direct| {
-        let liberties = Liberties { direct, fused: true };
+        let liberties = Liberties { direct, fused: true, recycled: false };
         let lean = lean(schedule.plan(Placement::InPlace).unwrap(), 0, liberties).unwrap();
         moves_in_order(lean.plan()).len()
     };

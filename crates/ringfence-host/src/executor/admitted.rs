@@ -10,7 +10,7 @@ use crate::arena::{MAX_EVENTS, STAGE_BYTES};
 
 /// What a window should take of a rank's stage, and again of its private memory.
 const WINDOW_BYTES: usize = 2 << 20;
-const MAX_CHUNK_BYTES: usize = 64 << 10;
+const MAX_CHUNK_BYTES: usize = 512 << 10;
 const WIDEST_ELEMENT: usize = 8;
 /// A lean plan moves one chunk at a time, which pays only where chunks are long enough.
 const LEAN_CHUNK_BYTES: usize = 256;
@@ -70,25 +70,6 @@ pub struct Traits {
     pub longest_chunk: usize,
     /// Each fold is a whole reduction, and so divides an average itself.
     pub whole_folds: bool,
-    /// Only its owner reads a shared buffer, as in all that comes from XML.
-    pub has_mailboxes: bool,
-}
-
-impl Traits {
-    fn of(verified: &Verified) -> Self {
-        let plan = verified.plan();
-        let reads_only_own = |(rank, part): (u32, &RankPlan)| {
-            part.lanes.iter().flatten().all(|step| match &step.action {
-                Action::Move(step) => step.sources.iter().all(|source| source.rank == rank),
-                _ => true,
-            })
-        };
-        Self {
-            longest_chunk: longest_chunk(plan),
-            whole_folds: verified.folds_in_rank_order(),
-            has_mailboxes: (0..).zip(&plan.ranks).all(reads_only_own),
-        }
-    }
 }
 
 struct Entry {
@@ -114,7 +95,10 @@ impl Admitted {
         let index = known.unwrap_or(self.0.len());
         if known.is_none() {
             check_fits(written)?;
-            let traits = Traits::of(written);
+            let traits = Traits {
+                longest_chunk: longest_chunk(written.plan()),
+                whole_folds: written.folds_in_rank_order(),
+            };
             self.0.push(Entry { written: written.clone(), traits, lean: HashMap::new() });
         }
         let entry = &mut self.0[index];
@@ -125,7 +109,7 @@ impl Admitted {
             check_fits(lean).is_ok() && longest_chunk(lean.plan()) >= entry.traits.longest_chunk
         };
         let make = || {
-            lean(written, root, Liberties::default())
+            lean(written, root, Liberties { recycled: true, ..Liberties::default() })
                 .filter(fits)
                 .map_or_else(|| written.clone(), Arc::new)
         };

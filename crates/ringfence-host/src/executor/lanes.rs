@@ -266,11 +266,16 @@ impl Machine for Driver<'_> {
         let adjacent = input.stride == chunks_per_block * chunk;
         let (runs, run_chunks) =
             if adjacent { (1, step.chunks as usize) } else { (step.chunks as usize, 1) };
-        let is_shared = |address: &&Address| address.buffer == Buffer::Shared;
-        let claims = self.traits.has_mailboxes && step.sources.iter().any(|at| is_shared(&at));
-        let route = match (step.sources.len(), step.destinations.len()) {
-            _ if step.destinations.iter().any(|at| is_shared(&at)) => Route::ToPeer,
-            (1, 1) if claims => Route::Claiming,
+        let is_shared = |address: &Address| address.buffer == Buffer::Shared;
+        // A copy to its own source is there to claim the lines.
+        let claimed = match (&step.sources[..], step.destinations.last()) {
+            ([source], Some(last)) if source == last && is_shared(source) => Some(source),
+            _ => None,
+        };
+        let route = match (claimed, step.destinations.len()) {
+            (Some(_), 2) => Route::Claiming,
+            _ if step.destinations.iter().any(is_shared) => Route::ToPeer,
+            _ if is_shared(&step.sources[0]) => Route::FromPeer,
             _ => Route::Plain,
         };
         for run in 0..runs {
@@ -296,11 +301,9 @@ impl Machine for Driver<'_> {
                     route,
                 )
             };
-            for mailbox in
-                step.sources.iter().filter(is_shared).filter(|_| claims && route != Route::Claiming)
-            {
-                // SAFETY: only this rank reads it, and the proof puts any write after this read.
-                unsafe { claim(locate(mailbox), run_chunks * chunk) };
+            if let Some(source) = claimed.filter(|_| route != Route::Claiming) {
+                // SAFETY: the plan writes this chunk here.
+                unsafe { claim(locate(source), run_chunks * chunk) };
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ringfence_plan::{Action, Address, Buffer, Event, Move, Plan, RankPlan, Step};
 
-/// `moves` write no chunk twice. `plan` says which chunks coincide.
+/// A move that writes a chunk again also reads it. `plan` says which chunks coincide.
 pub fn of(plan: &Plan, mut moves: Vec<(u32, Move)>) -> Vec<RankPlan> {
     let waits = waits(plan, &moves);
     reuse_scratch(&mut moves);

@@ -1,0 +1,60 @@
+"""Calls through torch.distributed."""
+
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from benches import gpu, page
+from benches.running import ROOT, SIZES, Times, output, torchrun
+
+LATENCY = ROOT / "examples/torch_latency.py"
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def latencies(text: str) -> dict[str, Times]:
+    """What `LATENCY` printed."""
+    rows = {size: page.find(rf"^ *{size} +(\S+) +(\S+) +(\S+)", text) for size in SIZES}
+    names = ("ringfence", "gloo", "A backend that does nothing")
+    return {
+        name: {size: float(row[at]) for size, row in rows.items()} for at, name in enumerate(names)
+    }
+
+
+def _tokens_a_second(backend: str) -> float:
+    command = torchrun(2, ROOT / "examples/tensor_parallel.py", "--backend", backend)
+    return float(*page.find(r"(\d+) tokens a second", output(command, ONE_THREAD)))
+
+
+def on_cpu() -> Iterator[str]:
+    yield f"Measured with PyTorch {version('torch')}."
+    times = latencies(output(torchrun(2, LATENCY), ONE_THREAD))
+    yield page.by_size("all_reduce, µs", times, SIZES)
+
+    backends = ("ringfence", "gloo")
+    rounds = [[_tokens_a_second(backend) for backend in backends] for _ in range(3)]
+    four = output(torchrun(4, LATENCY), ONE_THREAD)
+    groups = [float(*page.find(rf"new_group on {backend}: (\S+)", four)) for backend in backends]
+    rows = [
+        [
+            "Tensor-parallel decoding on 2 ranks, tokens a second",
+            *map(median, zip(*rounds, strict=True)),
+        ],
+        ["`new_group` on 4 ranks, ms", *groups],
+    ]
+    yield page.table(["", *backends], rows)
+
+
+def ddp() -> Iterator[str]:
+    card, backends, rows = gpu.card(), ("ringfence", "nccl", "gloo"), []
+    for mps in (False, True):
+        with gpu.one_gpu(mps) as env:
+            preloaded = {**gpu.for_nccl(env, 2), "LD_PRELOAD": os.environ["FIGURES_NCCL"]}
+            text = output(
+                torchrun(2, Path(__file__).with_name("ddp_rank.py"), *backends), preloaded
+            )
+        steps = [float(*page.find(rf"^{backend} (\S+)", text)) for backend in backends]
+        rows.append(["With MPS" if mps else "Without MPS", *steps])
+    yield f"{card} PyTorch is {version('torch')}."
+    yield page.table(["ms a step", *backends], rows)
