@@ -55,6 +55,17 @@ def futures_order_their_users(rank, size):
     assert holds(future.then(lambda done: done.value()[0] * 2).wait(), 2 * size)
 
 
+def futures_taken_in_backward_order_their_users(rank, size):
+    values, futures = filled(1), []
+    weight = filled(1, 1).requires_grad_()
+    weight.register_hook(
+        lambda _: futures.append(dist.all_reduce(values, async_op=True).get_future())
+    )
+    time.sleep(0.1 * rank)
+    weight.sum().backward()
+    assert holds(futures[0].wait()[0] * 2, 2 * size)
+
+
 def strided_tensors_and_device_factors(rank, size):
     for async_op in (False, True):
         pairs = filled(1).view(-1, 2)
@@ -102,6 +113,7 @@ def all_checks(rank, size):
     calls_follow_the_work_before_them(rank, size)
     dropped_memory_is_not_reused_early(rank, size)
     futures_order_their_users(rank, size)
+    futures_taken_in_backward_order_their_users(rank, size)
     strided_tensors_and_device_factors(rank, size)
     graphs_replay(rank, size)
     messages_in_any_order(rank, size)

@@ -1,7 +1,7 @@
 // The general executor. `src/waves.rs` compiles a plan, and `src/program.rs` gives the encoding.
 //
-// A move treats each column of its chunks alone. So every block runs the whole program on a tile
-// of columns of its own, and needs only its counterparts on the other ranks.
+// A move treats each column of its chunks alone. So every block runs the whole program on its own
+// share of the columns, a tile in each pass, and needs only its counterparts on other ranks.
 #pragma once
 #include "spread.cuh"
 
@@ -9,19 +9,6 @@ struct Place {
   Space space;
   u32 rank, block, chunk;
 };
-
-// A block's even share of the columns, widened so that a window holds only whole tiles. A sliver at
-// the end of each would cost some blocks another pass.
-inline u32 tile_of(const Program &program) {
-  u32 window = program.window_chunk_bytes;
-  u64 columns = program.windows * window + program.chunk_bytes;
-  u32 tile = least<u64>(greatest<u64>(divide_up(columns, gridDim.x), 1), program.widest_tile);
-  if (program.windows > 0) {
-    u32 tiles = greatest(window / tile, (window + program.widest_tile - 1) / program.widest_tile);
-    tile = (window + tiles - 1) / tiles;
-  }
-  return least((tile + ROW - 1) / ROW * ROW, program.widest_tile);
-}
 
 // `caller_block` and `work_area` locate memory; `between_waves` may give up by returning false,
 // and then so does this.
@@ -31,16 +18,17 @@ inline bool run_program(Program program, const Arithmetic *arithmetic,
                                    BetweenWaves between_waves, AfterPass after_pass) {
   const u64 *words = program.words;
   if (program.waves == 0) return true;
-  u32 tile = tile_of(program);
-  u32 tiles_per_window = greatest((program.window_chunk_bytes + tile - 1) / tile, 1u);
+  u64 columns = program.windows * program.window_chunk_bytes + program.chunk_bytes;
+  u64 share = divide_up(columns, gridDim.x * ROW) * ROW, end = least((blockIdx.x + 1) * share, columns);
+  u32 tile = least<u64>(share, program.widest_tile);
 #pragma unroll 1
-  for (u64 pass = blockIdx.x;; pass += gridDim.x) {
-    u64 window = least(pass / tiles_per_window, program.windows);
+  for (u64 at = blockIdx.x * share; at < end;) {
+    u64 window = program.windows ? least(at / program.window_chunk_bytes, program.windows) : 0;
     u64 chunk_bytes = window < program.windows ? program.window_chunk_bytes : program.chunk_bytes;
-    u64 column = (pass - window * tiles_per_window) * tile;
+    u64 column = at - window * program.window_chunk_bytes;
     u64 start = window * program.window_chunk_bytes * program.chunks_per_block + column;
-    u32 bytes = left_of(chunk_bytes, column, tile);
-    if (bytes == 0) return true;
+    u32 bytes = left_of(chunk_bytes, column, least<u64>(tile, end - at));
+    at += bytes;
 #pragma unroll 1
     for (u32 wave = 0; wave < program.waves; wave++) {
       u64 moves = __ldg(words + wave);
@@ -61,6 +49,7 @@ inline bool run_program(Program program, const Arithmetic *arithmetic,
     }
     after_pass();
   }
+  return true;
 }
 
 inline Extent side_extent(const Side &side, Space space) {

@@ -33,7 +33,8 @@ impl Settings {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let mut words = text.split(',').map(str::trim).filter(|word| !["", "auto"].contains(word));
+        let forces = |word: &&str| !word.is_empty() && !word.eq_ignore_ascii_case("auto");
+        let mut words = text.split(',').map(str::trim).filter(forces);
         words.try_fold(Self(0), |settings, word| {
             match WORDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(word)) {
                 Some(&(_, force)) => Ok(Self(settings.0 | 1 << force as u8)),
@@ -62,7 +63,7 @@ mod tests {
         let settings = Settings::parse(" Spin, staged,").unwrap();
         assert!(settings.forces(Force::Spin) && settings.forces(Force::Staged));
         assert!(!settings.forces(Force::Host));
-        assert_eq!(Settings::parse("auto"), Ok(Settings::default()));
+        assert_eq!(Settings::parse("Auto"), Ok(Settings::default()));
         let error = Settings::parse("spin,nvlink").unwrap_err().to_string();
         assert!(error.starts_with("RINGFENCE_GPU holds \"nvlink\"; it takes auto"), "{error}");
     }

@@ -77,7 +77,7 @@ class Cuda:
             # Threads that each drive a group reach this stream in a different order on each rank,
             # and it would wait for ever. So the thread waits instead of the stream.
             work = self._start(calls, None)
-            work.synchronize_host()
+            work._synchronize_host()
             work.wait()
             return FINISHED
         packed, copies = self._prepare(calls)
@@ -98,7 +98,7 @@ class Cuda:
             # A stream for each connection, so that an unmatched message holds up no other.
             kind, _, _, _, peer, _ = direct[0]
             work = self._start(direct, (kind, peer))
-            work.source = peer if kind == "recv" else None
+            work._source = peer if kind == "recv" else None
             works.append(work)
         return works
 
@@ -139,9 +139,8 @@ class Cuda:
                     overwrite(target, source)
         in_use = tensors_of(packed) + [target for target, _ in copies]
         in_use += [call[3] for call in packed if isinstance(call[3], Tensor)]
-        work = CudaWork(self._handle, results_of(calls), in_use, origin, side)
-        work.mark = mark if purpose is None else None
-        return work
+        mark = mark if purpose is None else None
+        return CudaWork(self._handle, results_of(calls), in_use, origin, side, mark)
 
     def _prepare(
         self, calls: Sequence[Arguments]
@@ -189,10 +188,6 @@ class CudaWork(Work):
     stream, which is safe but delays reuse.
     """
 
-    source: int | None = None
-    # Given where processes take turns on the GPU. See `_give_way`.
-    mark: int | None = None
-
     def __init__(
         self,
         handle: Handle,
@@ -200,10 +195,12 @@ class CudaWork(Work):
         in_use: list[Tensor],
         origin: torch.cuda.Stream,
         side: torch.cuda.Stream,
+        mark: int | None,
     ) -> None:
+        """`mark` stands for collectives on a GPU on which processes take turns."""
         self._in_use, self._origin, self._side = in_use, origin, side
         super().__init__(results)
-        self._handle = handle
+        self._handle, self._mark = handle, mark
         self._done = side.record_event()
         self._future: Future | None = None
 
@@ -228,11 +225,11 @@ class CudaWork(Work):
 
         A wait for an event would instead hold it for a whole time slice, with nothing to run.
         """
-        if self.mark is not None:
+        if self._mark is not None:
             stream = torch._C._cuda_getCurrentRawStream(self._side.device_index)
-            self._handle.idle_until(self.mark, stream)
+            self._handle.idle_until(self._mark, stream)
 
-    def synchronize_host(self) -> None:
+    def _synchronize_host(self) -> None:
         self._done.synchronize()
 
     def _block_host(self, limit: float) -> None:
@@ -246,15 +243,12 @@ class CudaWork(Work):
     def is_completed(self) -> bool:
         return bool(self._done.query())
 
-    def source_rank(self) -> int:
-        return super().source_rank() if self.source is None else self.source
-
     def get_future(self) -> Future:
         if self._future is None:
             # Completing it records an event on the current stream, which its users wait for.
             with torch.cuda.stream(self._side):
                 self._future = completed_future(self._results, self._side.device)
-            if self.mark is not None and _in_backward():
+            if self._mark is not None and _in_backward():
                 # DDP waits for its futures' events in a later callback, where we cannot step in.
                 torch.autograd.Variable._execution_engine.queue_callback(self._give_way)
         return self._future

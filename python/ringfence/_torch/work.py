@@ -30,6 +30,8 @@ def completed_future(results: list[Tensor], device: torch.device | None = None) 
 class Work(dist.Work):  # type: ignore[misc]
     """A call that is over. Subclasses stand for calls that may not be."""
 
+    _source: int | None = None
+
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
         self._results = results
@@ -68,7 +70,9 @@ class Work(dist.Work):  # type: ignore[misc]
         return self.exception() is None
 
     def source_rank(self) -> int:
-        raise RuntimeError("only a finished receive has a source rank")
+        if self._source is None:
+            raise RuntimeError("only a finished receive has a source rank")
+        return self._source
 
     def _source_rank(self) -> int:
         return self.source_rank()
@@ -82,7 +86,6 @@ class HostWork(Work):
     """Calls that finish in order. `finish` runs once after they succeed, before anyone is told."""
 
     _future: Future | None = None
-    _source: int | None = None
 
     def __init__(
         self,
@@ -119,9 +122,6 @@ class HostWork(Work):
         with suppress(RuntimeError):  # A failed call is complete too.
             self._wait()
         return True
-
-    def source_rank(self) -> int:
-        return super().source_rank() if self._source is None else self._source
 
     def get_future(self) -> Future:
         if self._future is None:

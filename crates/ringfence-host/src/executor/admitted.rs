@@ -27,6 +27,8 @@ fn footprint(plan: &Plan) -> (usize, usize) {
 pub fn longest_chunk(plan: &Plan) -> usize {
     let (shared, private) = footprint(plan);
     match (WINDOW_BYTES / shared.max(private)).min(MAX_CHUNK_BYTES) {
+        // A GPU moves rows of 512 bytes, and a processor lines of 64.
+        bytes @ 512.. => bytes / 512 * 512,
         bytes @ 64.. => bytes / 64 * 64,
         _ => WIDEST_ELEMENT,
     }
