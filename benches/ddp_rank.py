@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torchvision.models import resnet50
 
-BATCH, STEPS, ROUNDS = 16, 20, 3
+BATCH, STEPS, ROUNDS = 16, 20, 5
 
 
 def trainer(backend: str) -> Callable[[], float]:

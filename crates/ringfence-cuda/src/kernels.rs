@@ -108,7 +108,14 @@ impl<A> Kernel<A> {
     /// The kernel's context is current and the lane belongs to it. All memory that `argument`
     /// names stays valid until the kernel ends.
     #[inline]
-    pub unsafe fn launch(&self, [x, y]: [u32; 2], argument: &A, lane: Lane) -> Outcome {
+    pub unsafe fn launch(&self, grid: [u32; 2], argument: &A, lane: Lane) -> Outcome {
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe { self.start(grid, argument, lane, false) }
+    }
+
+    /// As `launch`, but if `early` and where it can, it starts before its predecessor has ended.
+    #[inline]
+    pub unsafe fn start(&self, [x, y]: [u32; 2], argument: &A, lane: Lane, early: bool) -> Outcome {
         let mut arguments = [std::ptr::from_ref(argument).cast(); 2];
         let launch = Launch {
             grid: [x, y, 1],
@@ -117,7 +124,7 @@ impl<A> Kernel<A> {
             stream: lane.stream,
             attribute: &LaunchAttribute::STARTS_EARLY,
             // Drivers before CUDA 12.3 cannot capture it.
-            attributes: (self.starts_early && !lane.is_captured()).into(),
+            attributes: (early && self.starts_early && !lane.is_captured()).into(),
         };
         // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
         unsafe { self.driver.cuLaunchKernelEx(&launch, self.function, arguments.as_mut_ptr(), 0) }

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from ringfence._native import Handle
+from ringfence._torch import streams
 from ringfence._torch.tensors import listed, mapped, overwrite, results_of, tensors_of
 from ringfence._torch.work import FINISHED, HostWork, Work, completed_future, seconds
 from ringfence._types import Arguments
@@ -130,11 +131,11 @@ class Cuda:
 
     def _start(self, calls: Sequence[Arguments], purpose: Hashable) -> "CudaWork":
         packed, copies = self._prepare(calls)
-        origin, side = torch.cuda.current_stream(self.device), self._side_stream(purpose)
+        origin, side = streams.current(self.device), self._side_stream(purpose)
         side.wait_stream(origin)
         mark = self._handle.enqueue(packed, side.cuda_stream)
         if copies:
-            with torch.cuda.stream(side):
+            with streams.using(side):
                 for target, source in copies:
                     overwrite(target, source)
         in_use = tensors_of(packed) + [target for target, _ in copies]
@@ -210,7 +211,7 @@ class CudaWork(Work):
                 tensor.record_stream(self._side)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        current = torch.cuda.current_stream(self._side.device)
+        current = streams.current(self._side.device_index)
         self._give_way()
         current.wait_event(self._done)
         if current == self._origin:
@@ -246,7 +247,7 @@ class CudaWork(Work):
     def get_future(self) -> Future:
         if self._future is None:
             # Completing it records an event on the current stream, which its users wait for.
-            with torch.cuda.stream(self._side):
+            with streams.using(self._side):
                 self._future = completed_future(self._results, self._side.device)
             if self._mark is not None and _in_backward():
                 # DDP waits for its futures' events in a later callback, where we cannot step in.

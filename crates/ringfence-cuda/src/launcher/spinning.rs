@@ -21,6 +21,9 @@ use crate::site::{Path, Site};
 
 /// A graph keeps the offers that it was captured with, so they are worth a short wait.
 const MAPPING_PATIENCE: Duration = Duration::from_millis(200);
+/// Of all ranks together. Starting early saves microseconds, but the blocks then land wherever their
+/// predecessor has left room, and that costs a longer call 7% of its speed.
+const EARLY_START_BYTES: u64 = 128 << 20;
 
 impl Launcher {
     /// Returns the number of blocks launched.
@@ -83,8 +86,9 @@ impl Launcher {
                     offer_to_all(&mut launch, &tuned.touched, job, &mut self.sharing).into();
             }
         }
+        let early = call.longer_bytes(site.ranks()) <= EARLY_START_BYTES / site.ranks() as u64;
         // SAFETY: the launch names only the site's memory and the job's buffers.
-        unsafe { site.kernels.collective.launch([blocks, 1], &launch, job.lane)? };
+        unsafe { site.kernels.collective.start([blocks, 1], &launch, job.lane, early)? };
         Ok(blocks)
     }
 
