@@ -147,10 +147,13 @@ class Cuda:
         self, calls: Sequence[Arguments]
     ) -> tuple[list[Arguments], list[tuple[Tensor, Tensor]]]:
         """Gives the calls on contiguous tensors, and the copies that must follow them."""
-        for tensor in tensors_of(calls):
+        tensors = tensors_of(calls)
+        for tensor in tensors:
             if tensor.is_cuda:
                 self.bind(tensor.get_device())
         self._used = True
+        if all(map(_needs_no_copy, tensors)):
+            return list(calls), []
         packed: list[Arguments] = []
         copies: list[tuple[Tensor, Tensor]] = []
         for kind, input, output, op, peer, tag in calls:
@@ -175,10 +178,12 @@ def _shares_the_default_stream() -> bool:
     return not _in_backward() and torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+def _needs_no_copy(tensor: Tensor) -> bool:
+    return tensor.layout is not torch.strided or bool(tensor.is_contiguous())
+
+
 def _contiguous(tensor: Tensor) -> Tensor:
-    if tensor.layout is not torch.strided or tensor.is_contiguous():
-        return tensor
-    return tensor.detach().contiguous()
+    return tensor if _needs_no_copy(tensor) else tensor.detach().contiguous()
 
 
 class CudaWork(Work):

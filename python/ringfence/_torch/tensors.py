@@ -14,7 +14,10 @@ def listed(side: Any) -> list[Tensor]:
 
 
 def tensors_of(calls: Iterable[Arguments]) -> list[Tensor]:
-    return [tensor for call in calls for side in call[1:3] for tensor in listed(side)]
+    tensors = []
+    for _, input, output, *_ in calls:
+        tensors += listed(input) if output is input else listed(input) + listed(output)
+    return tensors
 
 
 def results_of(calls: Iterable[Arguments]) -> list[Tensor]:
