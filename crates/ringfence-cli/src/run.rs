@@ -52,7 +52,9 @@ pub fn main(args: Args) -> Outcome {
     let failures: Vec<_> = ended.iter().filter(|rank| rank.failed()).collect();
     if args.format == Format::Json {
         let first = failures.first().map(|rank| rank.rank);
-        writeln!(io::stdout(), "{}", json!({"first_failure": first, "ranks": ended}))?;
+        let mut ranks = Vec::from_iter(&ended);
+        ranks.sort_by_key(|ended| ended.rank);
+        writeln!(io::stdout(), "{}", json!({"first_failure": first, "ranks": ranks}))?;
     }
     match failures.first() {
         None => Ok(Status::Success),

@@ -92,7 +92,7 @@ fn a_rank_that_is_slow_to_exit_comes_first_if_its_peers_name_it() {
     let (_, stdout, stderr) = run("--ranks 2 --format json", &script);
     let summary: serde_json::Value = serde_json::from_str(&stdout).unwrap();
     assert_eq!(summary["first_failure"], 1);
-    assert_eq!(summary["ranks"][0]["signal"], 9);
+    assert_eq!(summary["ranks"][1]["signal"], 9);
     assert!(stderr.contains("was killed by signal 9 (SIGKILL)"), "{stderr}");
 }
 

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_uint};
 use std::mem::offset_of;
 
-use ringfence::{DataType, Factor, ReduceOp};
+use ringfence::raw::Factor;
+use ringfence::{DataType, ReduceOp};
 
 use crate::error::{Failure, Result};
 

@@ -1,12 +1,12 @@
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The result of a ringfence call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The class of an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A rank passed an argument that no call accepts.
@@ -28,14 +28,43 @@ pub enum ErrorKind {
 }
 
 /// Why a call failed. Once a communicator has failed, every call on every rank gives that cause.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
+    #[serde(with = "Kind")]
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
+}
+
+// Errors travel between ranks, but their encoding is no part of the public interface.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum Kind {
+    InvalidArgument,
+    Mismatch,
+    PeerGone,
+    Timeout,
+    Aborted,
+    Configuration,
+    System,
+    Device,
+}
+
+#[doc(hidden)]
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+#[doc(hidden)]
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Box::deserialize(deserializer).map(Self)
+    }
 }
 
 impl Error {

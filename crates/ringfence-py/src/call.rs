@@ -4,8 +4,8 @@ use std::fmt::{self, Display};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyString, PyTuple};
-use ringfence::raw::{Blocks, CallKind, Premultiply, Request, Span};
-use ringfence::{DataType, Factor, ReduceOp};
+use ringfence::raw::{Blocks, CallKind, Factor, Premultiply, Request, Span};
+use ringfence::{DataType, ReduceOp};
 use smallvec::SmallVec;
 
 use crate::buffer::Buffer;

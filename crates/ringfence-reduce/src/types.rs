@@ -5,19 +5,31 @@ use std::fmt;
 #[non_exhaustive]
 #[repr(u8)]
 pub enum DataType {
+    /// `i8`.
     I8,
+    /// `u8`.
     U8,
+    /// `i16`.
     I16,
+    /// `u16`.
     U16,
+    /// `i32`.
     I32,
+    /// `u32`.
     U32,
+    /// `i64`.
     I64,
+    /// `u64`.
     U64,
     /// One byte, 0 or 1. Sum and max are "or"; product and min are "and".
     Bool,
+    /// IEEE half precision.
     F16,
+    /// The upper half of an `f32`.
     Bf16,
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
     /// Four exponent bits and no infinity. Results saturate at ±448.
     F8E4M3,
@@ -92,7 +104,9 @@ impl fmt::Display for DataType {
 #[non_exhaustive]
 #[repr(u8)]
 pub enum ReduceOp {
+    /// Adds them.
     Sum,
+    /// Multiplies them.
     Product,
     /// The earliest of the least elements, or NaN if any is.
     Min,

@@ -45,6 +45,4 @@ pub use collectives::Pending;
 pub use communicator::Communicator;
 pub use cuda::OnStream;
 pub use options::Options;
-#[doc(hidden)]
-pub use ringfence_proto::Factor;
 pub use ringfence_proto::{DataType, Error, ErrorKind, ReduceOp, Result};

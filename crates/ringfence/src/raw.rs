@@ -9,7 +9,7 @@ use ringfence_proto::Call;
 pub use ringfence_proto::recording;
 use ringfence_proto::recording::Mode;
 pub use ringfence_proto::{
-    Blocks, CallKind, Choice, Pick, Premultiply, Request, Rule, Span, Tuning,
+    Blocks, CallKind, Choice, Factor, Pick, Premultiply, Request, Rule, Span, Tuning,
 };
 
 pub use crate::environment::log_warnings;

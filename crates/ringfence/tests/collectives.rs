@@ -16,6 +16,42 @@ fn every_collective_matches_a_plain_reference() {
     }
 }
 
+/// Repeats take ways of their own: a flat path when tiny, and stages that change places.
+#[test]
+fn a_repeated_call_works_on_its_new_buffers() {
+    for ranks in [2, 3] {
+        threads(ranks, |world| {
+            for &kind in CallKind::ALL.iter().filter(|kind| kind.collective().is_some()) {
+                for (count, repeats) in [(2, 60), (700, 8), (140_001, 1)] {
+                    let (dtype, op) = (DataType::F32, ReduceOp::Average);
+                    let case = Case {
+                        kind,
+                        dtype,
+                        op,
+                        count,
+                        root: 1,
+                        premultiplied: false,
+                        uneven: false,
+                        seed: 0,
+                    };
+                    (0..repeats).for_each(|seed| Case { seed, ..case }.run(&world));
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_repeated_call_is_still_compared() {
+    threads(2, |world| {
+        (0..5).for_each(|_| checked_sum(&world, 2).unwrap());
+        let mut data = vec![7_u64; 2 + world.rank()];
+        let error = world.all_reduce(&mut data, ReduceOp::Sum).unwrap_err();
+        assert_eq!(error.kind(), ringfence::ErrorKind::Mismatch, "{error}");
+        assert!(data.iter().all(|&value| value == 7));
+    });
+}
+
 #[test]
 fn every_reduction_runs_on_every_type() {
     threads(3, |world| {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use ringfence::raw::{Blocks, CallKind, Placement, Premultiply, Request, Span};
-use ringfence::{DataType, Factor, ReduceOp};
+use ringfence::raw::{Blocks, CallKind, Factor, Placement, Premultiply, Request, Span};
+use ringfence::{DataType, ReduceOp};
 
 use super::names::{Collective, Op};
 use super::pattern;

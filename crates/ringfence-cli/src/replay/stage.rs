@@ -5,8 +5,8 @@ use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use ringfence::raw::{Blocks, CallKind, Premultiply, Request, Span, Work};
-use ringfence::{Communicator, Error, Factor, Options, Result, UniqueId};
+use ringfence::raw::{Blocks, CallKind, Factor, Premultiply, Request, Span, Work};
+use ringfence::{Communicator, Error, Options, Result, UniqueId};
 use ringfence_diagnose::replay::{Program, Step};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);

@@ -14,7 +14,7 @@ pub static RULE: Rule = Rule {
     id: "collective-mismatch",
     reason: "The ranks disagree on a call: its kind, size, type or order.",
     fix: "Make every rank issue the same calls in the same order. Look for a branch on the rank or on its \
-          data, and for uneven batches. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call as it is made.",
+          data, and for uneven batches. On NCCL and Gloo, TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call.",
     signs: &[&NAMED, &BOTH_SIDES, &OWN_MODEL, &DISAGREED, &TRUNCATED],
     judge,
 };

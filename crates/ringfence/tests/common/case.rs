@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{RngSeed, TestRunner};
-use ringfence::raw::{Blocks, CallKind, Premultiply, Request, Span};
-use ringfence::{Communicator, DataType, Factor, ReduceOp};
+use ringfence::raw::{Blocks, CallKind, Factor, Premultiply, Request, Span};
+use ringfence::{Communicator, DataType, ReduceOp};
 use ringfence_proto::digest;
 use ringfence_reduce::{Isa, Operand, Reducer, fold_widened, widening};
 

@@ -1,8 +1,8 @@
 //! One call, made on host memory and on device memory that start with the same random bytes.
 //! All of both must end the same, so a stray write shows too.
 
-use ringfence::raw::{Blocks, CallKind, Premultiply, Request, Span};
-use ringfence::{Communicator, DataType, Factor, ReduceOp};
+use ringfence::raw::{Blocks, CallKind, Factor, Premultiply, Request, Span};
+use ringfence::{Communicator, DataType, ReduceOp};
 use ringfence_cuda::{DeviceBuffer, PinnedBuffer};
 
 use crate::job::Rank;
