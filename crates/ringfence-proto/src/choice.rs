@@ -30,8 +30,9 @@ impl Choice {
             _ => Algorithm::OneShot,
         };
         // Long slices let the processor fetch ahead, but those of all ranks must stay in the cache.
+        let room = if call.kind.is_rooted() { 2 << 20 } else { 1 << 20 };
         let slice_bytes =
-            if crowded { 256 << 10 } else { ((2 << 20) / ranks.max(2).pow(2)).max(64 << 10) };
+            if crowded { 256 << 10 } else { (room / ranks.max(2).pow(2)).max(64 << 10) };
         Self { algorithm, slice_bytes }
     }
 }
