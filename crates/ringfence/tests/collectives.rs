@@ -16,13 +16,13 @@ fn every_collective_matches_a_plain_reference() {
     }
 }
 
-/// Repeats take ways of their own: a flat path when tiny, and stages that change places.
+/// Repeats take ways of their own: a flat path when short, and stages that change places.
 #[test]
 fn a_repeated_call_works_on_its_new_buffers() {
     for ranks in [2, 3] {
         threads(ranks, |world| {
             for &kind in CallKind::ALL.iter().filter(|kind| kind.collective().is_some()) {
-                for (count, repeats) in [(2, 60), (700, 8), (140_001, 1)] {
+                for (count, repeats) in [(2, 60), (700, 30), (140_001, 1)] {
                     let (dtype, op) = (DataType::F32, ReduceOp::Average);
                     let case = Case {
                         kind,

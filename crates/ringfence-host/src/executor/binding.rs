@@ -74,7 +74,7 @@ pub struct Binding {
     /// The bytes of each chunk that one epoch moves.
     pub slice: usize,
     /// A tiny single-shot call keeps its shared buffer in the note, beside the fingerprint.
-    pub in_note: bool,
+    in_note: bool,
 }
 
 impl Binding {
@@ -177,24 +177,31 @@ impl Binding {
         }
     }
 
-    /// Adds the moves to `brief`, if all go through the notes and are `chunk` long.
+    /// Adds the moves to `brief`, if all are `chunk` long and a single epoch runs them.
     pub fn flatten(&self, brief: &mut Brief, reducer: Option<Reducer>) -> Option<()> {
         let place = |operand: &Operand| {
             let space = match operand.base {
                 Base::Input => Space::Input,
                 Base::Output => Space::Output,
                 Base::Shared if self.in_note => Space::Notes,
+                Base::Shared => Space::Stages,
                 _ => return None,
             };
-            Some(Place { space, offset: operand.offsets[0] })
+            Some(Place { space, offsets: operand.offsets })
         };
         let places = |range: &Range<usize>| -> Option<SmallVec<[Place; 8]>> {
             self.operands[range.clone()].iter().map(place).collect()
         };
+        (self.chunk <= self.slice).then_some(())?;
         for (round, moves) in self.rounds.iter().enumerate() {
             for step in &self.moves[moves.clone()] {
-                (step.bytes == self.chunk).then_some(())?;
-                brief.add(round, &places(&step.sources)?, &places(&step.destinations)?, reducer)?;
+                (step.bytes == self.chunk && step.spent.is_empty()).then_some(())?;
+                brief.add(
+                    round,
+                    &places(&step.sources)?,
+                    &places(&step.destinations)?,
+                    (step.route, reducer),
+                )?;
             }
         }
         Some(())

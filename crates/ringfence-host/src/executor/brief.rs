@@ -1,7 +1,7 @@
-//! The tuned path for a tiny call that repeats the last one.
+//! The tuned path for a short call that repeats the last one.
 //!
-//! Its time is one cache miss plus every instruction between two meetings. So its bound rounds are
-//! kept flat: copies to this rank's note, the meeting, and then copies or one fold.
+//! Its time is a few cache misses plus every instruction between two meetings. So its bound rounds
+//! are kept flat: copies to a note or a stage, the meeting, and then copies or one fold.
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
@@ -9,7 +9,7 @@ use ringfence_plan::Placement;
 use ringfence_proto::{Blocks, Call, Fingerprint, Request};
 use ringfence_reduce::Reducer;
 
-use super::copy::copy;
+use super::copy::Route;
 use super::seat::Seat;
 use crate::transport::Prepared;
 
@@ -22,12 +22,15 @@ pub enum Space {
     Output,
     /// From rank 0's note.
     Notes,
+    /// From rank 0's stage.
+    Stages,
 }
 
 #[derive(Clone, Copy)]
 pub struct Place {
     pub space: Space,
-    pub offset: usize,
+    /// For each turn of the stages.
+    pub offsets: [usize; 2],
 }
 
 #[derive(Default)]
@@ -36,11 +39,12 @@ pub struct Brief {
     /// Of every move.
     bytes: usize,
     /// Each round's copies, from and to.
-    copies: [Vec<[Place; 2]>; 2],
+    copies: [Vec<([Place; 2], Route)>; 2],
     fold: Option<(Reducer, Place)>,
     fold_sources: Vec<Place>,
     /// Where each [`Space`] starts in the call at hand.
-    bases: [usize; 3],
+    bases: [usize; 4],
+    turn: usize,
 }
 
 impl Brief {
@@ -56,10 +60,10 @@ impl Brief {
         round: usize,
         sources: &[Place],
         destinations: &[Place],
-        reducer: Option<Reducer>,
+        (route, reducer): (Route, Option<Reducer>),
     ) -> Option<()> {
         match (round, sources, destinations, self.fold) {
-            (0 | 1, &[from], &[to], None) => self.copies[round].push([from, to]),
+            (0 | 1, &[from], &[to], None) => self.copies[round].push(([from, to], route)),
             (1, _, &[to], None) if sources.len() <= MOST_SOURCES => {
                 self.fold = Some((reducer?, to));
                 sources.clone_into(&mut self.fold_sources);
@@ -97,8 +101,8 @@ impl Brief {
             return false;
         }
         seat.begin(&prepared.call);
-        self.bases = [input, output, seat.note(0)];
-        // SAFETY: the caller lends its buffers, and the first round writes only this rank's note.
+        (self.bases, self.turn) = ([input, output, seat.note(0), seat.stage(0)], seat.turn());
+        // SAFETY: the caller lends its buffers, and the first round writes only what is this rank's to fill.
         unsafe { self.copy(0) };
         seat.arrive();
         true
@@ -130,14 +134,14 @@ impl Brief {
 
     #[inline(always)]
     fn locate(&self, place: Place) -> usize {
-        self.bases[place.space as usize] + place.offset
+        self.bases[place.space as usize] + place.offsets[self.turn & 1]
     }
 
     #[inline(always)]
     unsafe fn copy(&self, round: usize) {
-        for &[from, to] in &self.copies[round] {
+        for &([from, to], route) in &self.copies[round] {
             // SAFETY: the caller's promises.
-            unsafe { copy(self.locate(from), self.locate(to), self.bytes) };
+            unsafe { route.copy(self.locate(from), self.locate(to), self.bytes) };
         }
     }
 }

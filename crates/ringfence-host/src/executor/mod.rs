@@ -1,7 +1,7 @@
 //! Runs collectives on a group's shared memory.
 //!
 //! Every call starts with a meeting at which ranks compare fingerprints. Built-ins then run as
-//! [`rounds`] or, if tiny, [`brief`]; any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
+//! [`rounds`] or, if short, [`brief`]; any other verified plan as [`lanes`], and all-to-all-v as an [`exchange`].
 
 mod admitted;
 mod binding;

@@ -141,12 +141,14 @@ impl RoundsRun {
         Ok(())
     }
 
-    /// Hands the call that was begun to `brief` for next time, if it is tiny and has come twice.
+    /// Hands the call that was begun to `brief` for next time, if it is short and has come twice.
     pub fn teach(&self, brief: &mut Brief, mover: &Mover) {
-        let Binding { in_note, chunk, .. } = self.binding;
-        let is_plain = |(call, _): &(Call, _)| !call.premultiplied && chunk > 0;
+        let chunk = self.binding.chunk;
+        let is_brief = self.is_repeated
+            && (1..DIRECT_MIN_BYTES).contains(&chunk)
+            && self.binding.rounds() == 2;
         if let Some((call, placement)) =
-            self.bound_for.filter(is_plain).filter(|_| in_note && self.is_repeated)
+            self.bound_for.filter(|(call, _)| is_brief && !call.premultiplied)
         {
             brief.clear();
             if self.binding.flatten(brief, mover.reducer()).is_some() {
