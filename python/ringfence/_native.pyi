@@ -73,10 +73,15 @@ class Shortcut:
     """`operators` names each `ReduceOp` by its hash."""
 
     def __new__(
-        cls, handle: Handle, tensor_type: type, profiler: Any, operators: dict[int, str]
+        cls,
+        handle: Handle,
+        tensor_type: type,
+        profiler: Any,
+        operators: dict[int, str],
+        unset_timeout: object,
     ) -> Shortcut: ...
     def run(self, kind: str, input: Any, output: Any, opts: Any) -> bool:
-        """Makes the call if it is a blocking one on plain CPU tensors and nobody is profiling."""
+        """Makes a blocking call on plain CPU tensors, unless it has a timeout or is profiled."""
 
 @final
 class Queue:

@@ -15,6 +15,8 @@ pub(crate) struct Shortcut {
     tensor_type: Py<PyType>,
     profiler: Py<PyAny>,
     operators: Py<PyDict>,
+    /// This way knows only the group's timeout.
+    unset_timeout: Py<PyAny>,
 }
 
 #[pymethods]
@@ -25,8 +27,9 @@ impl Shortcut {
         tensor_type: Py<PyType>,
         profiler: Py<PyAny>,
         operators: Py<PyDict>,
+        unset_timeout: Py<PyAny>,
     ) -> Self {
-        Self { handle, tensor_type, profiler, operators }
+        Self { handle, tensor_type, profiler, operators, unset_timeout }
     }
 
     fn run(
@@ -54,6 +57,7 @@ impl Shortcut {
         let flag = |holder: &Bound<'_, PyAny>, name| holder.getattr(name).ok()?.is_truthy().ok();
         if flag(opts, intern!(py, "asyncOp"))?
             || flag(self.profiler.bind(py), intern!(py, "_is_profiler_enabled"))?
+            || opts.getattr(intern!(py, "timeout")).ok()?.ne(&self.unset_timeout).ok()?
         {
             return None;
         }

@@ -31,17 +31,12 @@ class Engine:
     def __init__(self, handle: Handle) -> None:
         self.handle = closed_at_exit(handle)
         self.cuda = Cuda(handle)
-        self._shortcut = Shortcut(handle, Tensor, profiler, OPERATORS).run
+        self.shortcut = Shortcut(handle, Tensor, profiler, OPERATORS, _UNSET_TIMEOUT).run
         self._batch: Batch | None = None
         self._implied: tuple[FrameType, Batch] | None = None
 
     def reject(self, kind: str, problem: str) -> NoReturn:
         self.handle.reject(f"{kind}: {problem}")
-
-    def shortcut(self, kind: str, input: Any, output: Any, opts: Any) -> bool:
-        """Makes a plain blocking call the quick way, which knows only the group's timeout."""
-        unset = getattr(opts, "timeout", None) == _UNSET_TIMEOUT
-        return unset and self._shortcut(kind, input, output, opts)
 
     def run(self, kind: str, input: Any, output: Any, op: Any, root: int | None, opts: Any) -> Work:
         return self.run_all([(kind, input, output, op, root, 0)], opts)
