@@ -175,6 +175,29 @@ fn ranks_that_differ_in_placement_fall_back_to_a_built_in() {
 }
 
 #[test]
+fn ranks_may_differ_in_placement_where_a_schedule_offers_both() {
+    // In place, the lean form of this needs no copy of a rank's own share.
+    let steps: [&[&str]; 2] =
+        [&["cpy i0 o0", "s i0 i0", "r o1 o1"], &["cpy i0 o1", "s i0 i0", "r o0 o0"]];
+    let xml = schedule("both", r#"coll="allgather" inplace="1" outofplace="1""#, [1, 2], steps);
+    with_schedule(&xml, |world| {
+        for count in [3, 100_000] {
+            let own = vec![world.rank() as u32 + 1; count];
+            let mut all = [own.clone(), vec![0; count]].concat();
+            let start = all.as_mut_ptr();
+            let input = if world.rank() == 0 { start.cast_const() } else { own.as_ptr() };
+            let (input, output) = (Span::new(input, count), Span::new(start, 2 * count));
+            let (input, output) = (Blocks::Whole(input), Blocks::Whole(output));
+            let request = Request::new(CallKind::AllGather, DataType::U32, input, output);
+            assert_eq!(world.algorithm(&request), "both");
+            // SAFETY: both vectors outlive the call, and are as long as their spans.
+            unsafe { world.call(&request) }.unwrap();
+            assert!(all == [vec![1; count], vec![2; count]].concat());
+        }
+    });
+}
+
+#[test]
 fn a_schedule_that_overwrites_its_input_works_on_a_copy() {
     let steps: &[&str] = &["s i0 i0", "rrc i0 i0", "cpy i0 o0"];
     with_schedule(

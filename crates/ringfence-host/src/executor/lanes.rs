@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use ringfence_plan::{Address, Buffer, Event, Move, Placement, Plan, Verified};
-use ringfence_proto::{Blocks, Cursor, Machine, Request, Result};
+use ringfence_proto::{Blocks, Call, Cursor, Machine, Request, Result};
 
 use super::admitted::{Admitted, Traits};
 use super::copy::{Route, claim, copy};
@@ -63,7 +63,7 @@ pub struct LanesRun {
 impl LanesRun {
     pub fn begin(
         &mut self,
-        seat: &Seat,
+        seat: &mut Seat,
         request: &Request,
         prepared: &Prepared,
         schedule: &Arc<Verified>,
@@ -72,6 +72,10 @@ impl LanesRun {
         let (written, root) = (schedule, prepared.call.root);
         let (schedule, traits) = self.admitted.form(written, root, self.block)?;
         self.traits = traits;
+        if !Arc::ptr_eq(schedule, written) {
+            // A schedule's two placements have the same steps, but their lean forms may not.
+            seat.amend(&Call { schedule: schedule.digest() as u32 | 1, ..prepared.call });
+        }
         let rank = seat.group().rank();
         let is_whole = |blocks: &Blocks| matches!(blocks, Blocks::Whole(_));
         let lends_both = request.has_input(rank)

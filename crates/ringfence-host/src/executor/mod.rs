@@ -75,7 +75,7 @@ impl Executor {
         self.mover.begin(call, self.seat.group().size());
         self.running = match (call.kind.collective(), &prepared.schedule) {
             (Some(_), Some(schedule)) => {
-                self.lanes.begin(&self.seat, request, prepared, schedule)?;
+                self.lanes.begin(&mut self.seat, request, prepared, schedule)?;
                 Running::Lanes
             }
             (Some(_), None) => {

@@ -52,6 +52,11 @@ impl Seat {
         self.next_epoch();
     }
 
+    /// Shows `call` in place of the one that was begun. This rank has yet to arrive.
+    pub fn amend(&mut self, call: &Call) {
+        self.fingerprint = call.fingerprint();
+    }
+
     #[inline]
     pub fn next_epoch(&mut self) {
         self.epoch += 1;
