@@ -35,6 +35,8 @@ use crate::outcome::{Outcome, Status, Stop};
 
 /// Marks a process that `bench` started, and holds its rank, the ranks and the job's id.
 const SEAT: &str = "_RINGFENCE_BENCH_SEAT";
+/// Where one of these equals `--ranks`, `bench` joins the launcher's job instead of starting its own.
+pub const MPI_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 pub fn main(args: Args) -> Outcome {
     ringfence::raw::log_warnings();
@@ -81,7 +83,7 @@ pub fn main(args: Args) -> Outcome {
 /// Whether the processes that `--ranks` asks for are there already, this being one of them.
 fn mpirun_started(ranks: usize) -> bool {
     let says_so = |name| env::var(name).is_ok_and(|size| size == ranks.to_string());
-    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().any(says_so)
+    MPI_SIZES.into_iter().any(says_so)
 }
 
 /// Finds what would stop every rank, so as to say it once and at once.

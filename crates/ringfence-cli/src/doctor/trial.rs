@@ -9,6 +9,7 @@ use ringfence_diagnose::doctor::{Report, Severity};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::schedules;
+use crate::bench::MPI_SIZES;
 
 const ID: &str = "all-reduce";
 const FIX: &str = "Mend what the message names. `RINGFENCE_LOG=debug ringfence bench all_reduce` shows each step.";
@@ -17,8 +18,6 @@ const TRANSPORTS: [&str; 3] = ["shm", "tcp", "ucx"];
 const NO_UCX: &str = "cannot load UCX";
 /// Short and long messages take different paths.
 const SIZES: [&str; 6] = ["-b", "1K", "-e", "4M", "-f", "64"];
-/// Where one of these is 2, `bench --ranks 2` joins the launcher's job instead of starting its own.
-const MPI_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 const CALL_SECONDS: &str = "20";
 const PATIENCE: Duration = Duration::from_secs(60);
 

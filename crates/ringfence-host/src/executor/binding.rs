@@ -161,6 +161,7 @@ impl Binding {
                     // A reduction has just read the lines that it then fills.
                     _ if total >= UNCACHED_BYTES && !request.kind.reduces() => Route::PastCache,
                     _ if transfer.sources[0].buffer != Buffer::Shared => Route::Plain,
+                    // The copy itself claims its source, which so leaves `spent`.
                     [_] if sources.len() == 1 && spent.next().is_some() => Route::Claiming,
                     _ => Route::FromPeer,
                 };

@@ -43,7 +43,10 @@ pub unsafe fn copy(from: usize, to: usize, bytes: usize) {
 /// The range is valid for writes, and no other rank touches it meanwhile.
 #[inline]
 pub unsafe fn claim(address: usize, bytes: usize) {
-    for at in (0..bytes).step_by(LINE).filter(|_| bytes >= SHORT) {
+    if bytes < SHORT {
+        return;
+    }
+    for at in (0..bytes).step_by(LINE) {
         let byte = with_exposed_provenance_mut::<u8>(address + at);
         // SAFETY: the caller promises the range.
         unsafe { byte.write_volatile(byte.read()) };

@@ -59,6 +59,15 @@ pub fn offer(group: &Group, request: &Request, prepared: &Prepared) -> Option<Of
     Some(Offer { made: 1, input, output })
 }
 
+/// Whether the bound call is to be handed to [`Brief`]. That is tried once, when it first repeats.
+#[derive(Default, PartialEq, Eq)]
+enum Lesson {
+    #[default]
+    TooEarly,
+    Due,
+    Given,
+}
+
 #[derive(Default)]
 pub struct RoundsRun {
     /// Set before the first call.
@@ -67,8 +76,7 @@ pub struct RoundsRun {
     binding: Binding,
     /// The call that `binding` would serve again, wherever its buffers are.
     bound_for: Option<(Call, Placement)>,
-    /// `binding` has served more than one call.
-    is_repeated: bool,
+    lesson: Lesson,
     direct: bool,
     /// This rank's offer, until the first meeting of a call that is large enough for offers.
     offer: Option<(Offer, Call, Placement)>,
@@ -101,9 +109,9 @@ impl RoundsRun {
         {
             self.bind(seat, request, call, *placement, self.choice(seat.group(), call))?;
             self.bound_for = repeatable.then_some((*call, *placement));
-            self.is_repeated = false;
-        } else {
-            self.is_repeated = true;
+            self.lesson = Lesson::TooEarly;
+        } else if self.lesson == Lesson::TooEarly {
+            self.lesson = Lesson::Due;
         }
         if may_go_direct(prepared, seat.group().size()) {
             self.offer = Some((
@@ -142,11 +150,13 @@ impl RoundsRun {
     }
 
     /// Hands the call that was begun to `brief` for next time, if it is short and has come twice.
-    pub fn teach(&self, brief: &mut Brief, mover: &Mover) {
+    pub fn teach(&mut self, brief: &mut Brief, mover: &Mover) {
+        if self.lesson != Lesson::Due {
+            return;
+        }
+        self.lesson = Lesson::Given;
         let chunk = self.binding.chunk;
-        let is_brief = self.is_repeated
-            && (1..DIRECT_MIN_BYTES).contains(&chunk)
-            && self.binding.rounds() == 2;
+        let is_brief = (1..DIRECT_MIN_BYTES).contains(&chunk) && self.binding.rounds() == 2;
         if let Some((call, placement)) =
             self.bound_for.filter(|(call, _)| is_brief && !call.premultiplied)
         {
