@@ -8,6 +8,7 @@ It prints, for each shape of bf16 values, the median microseconds of each form.
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,8 @@ import ringfence
 
 ROWS, LENGTHS = (1, 4, 16, 64, 256), (4096, 8192)
 EPS, ROUNDS = 1e-6, 7
-CALLS_IN_A_GRAPH, REPLAYS = 20, 5
+# One token of a model with 32 layers.
+CALLS_IN_A_GRAPH, REPLAYS = 64, 5
 
 Form = Callable[[Tensor, Tensor, Tensor, float], object]
 
@@ -48,15 +50,17 @@ def seconds_on_the_cpu(form: Form, rows: int, length: int) -> float:
     return took / calls
 
 
-def seconds_in_a_graph(form: Form, rows: int, length: int) -> float:
-    """The values are zeros, which stay finite however often they are summed."""
-    part, residual = torch.zeros(2, rows, length, dtype=torch.bfloat16, device="cuda")
-    weight, graph = part.new_ones(length), torch.cuda.CUDAGraph()
+def captured(form: Form, part: Tensor, residual: Tensor, weight: Tensor) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
     # NCCL connects at its first call, which a graph cannot capture.
     form(part, residual, weight, EPS)
     with torch.cuda.graph(graph):
         for _ in range(CALLS_IN_A_GRAPH):
             form(part, residual, weight, EPS)
+    return graph
+
+
+def seconds_in_a_graph(graph: torch.cuda.CUDAGraph) -> float:
     # The first replay loads the graph, and leaves the ranks in step.
     graph.replay()
     torch.cuda.synchronize()
@@ -67,19 +71,29 @@ def seconds_in_a_graph(form: Form, rows: int, length: int) -> float:
     return (time.perf_counter() - began) / CALLS_IN_A_GRAPH / REPLAYS
 
 
+def rounds(device: str, forms: list[Form], rows: int, length: int) -> list[list[float]]:
+    if device == "cuda":
+        # Zeros stay finite however often they are summed.
+        part, residual = torch.zeros(2, rows, length, dtype=torch.bfloat16, device=device)
+        tensors = part, residual, part.new_ones(length)
+        timers = [partial(seconds_in_a_graph, captured(form, *tensors)) for form in forms]
+    else:
+        timers = [partial(seconds_on_the_cpu, form, rows, length) for form in forms]
+    return [[timer() for timer in timers] for _ in range(ROUNDS)]
+
+
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def main() -> None:
     dist.init_process_group("ringfence")
-    if sys.argv[1] == "cuda":
-        nccl = dist.new_group(backend="nccl")
-        seconds, peer = seconds_in_a_graph, after_a_sum(add_and_norm, nccl)
+    device = sys.argv[1]
+    if device == "cuda":
+        peer = after_a_sum(add_and_norm, dist.new_group(backend="nccl"))
     else:
-        seconds, peer = seconds_on_the_cpu, after_a_sum(torch.compile(add_and_norm, dynamic=True))
+        peer = after_a_sum(torch.compile(add_and_norm, dynamic=True))
     forms = [ringfence.all_reduce_rms_norm, after_a_sum(add_and_norm), peer]
     for length in LENGTHS:
         for rows in ROWS:
-            rounds = [[seconds(form, rows, length) for form in forms] for _ in range(ROUNDS)]
-            slowest = torch.tensor(rounds) * 1e6
+            slowest = torch.tensor(rounds(device, forms, rows, length)) * 1e6
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             if dist.get_rank() == 0:
                 print(f"{rows} x {length}:", *slowest.median(0).values.tolist())

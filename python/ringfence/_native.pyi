@@ -3,7 +3,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypedDict, final
 
-from ringfence._types import Arguments, ErrorFactory, NormArguments
+from ringfence._types import Arguments, ErrorFactory, Mark, NormArguments
 from ringfence.lang._sites import Site, Sites
 
 __version__: str
@@ -69,9 +69,6 @@ class Handle:
     def enqueue_with_norm(self, parts: NormArguments, stream: int) -> None:
         """The same on a stream, for contiguous CUDA tensors."""
 
-    def announce(self, arguments: Arguments, is_cuda: bool) -> Work:
-        """Checks a quantised all-reduce, and has ranks compare it without running it."""
-
     def signal(self, peer: int | None, tag: int) -> None:
         """Sends an empty message, which the history leaves out."""
 
@@ -89,8 +86,8 @@ class Handle:
 
     def cuda_is_busy(self) -> bool: ...
     def init_cuda(self, device: int) -> None: ...
-    def idle_until(self, mark: int, stream: int) -> None: ...
-    def enqueue(self, group: Sequence[Arguments], stream: int) -> int | None:
+    def idle_until(self, mark: Mark, stream: int) -> None: ...
+    def enqueue(self, group: Sequence[Arguments], stream: int) -> Mark | None:
         """The arrays must be contiguous, and not reused until the stream has passed the calls."""
 
     def split(self, color: int | None, key: int) -> Handle | None: ...
@@ -157,7 +154,7 @@ class GpuCall:
     def device(self) -> int: ...
     @property
     def is_blocking(self) -> bool: ...
-    def enqueue(self, stream: int) -> int | None: ...
+    def enqueue(self, stream: int) -> Mark | None: ...
 
 @final
 class Queue:

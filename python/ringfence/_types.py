@@ -10,3 +10,5 @@ ErrorFactory: TypeAlias = Callable[[str, str, Sequence[int]], BaseException]
 Arguments: TypeAlias = tuple[str, Any, Any, Any, int | None, int]
 # An all-reduce that ends in a norm: its input, residual, weight and epsilon.
 NormArguments: TypeAlias = tuple[Any, Any, Any, float]
+# Stands for calls on a GPU on which processes take turns.
+Mark: TypeAlias = tuple[int, int]

@@ -186,7 +186,10 @@ def fused_and_quantized_sums_have_the_cpus_bits(rank, size):
 
     on_gpu = [tensor.cuda() for tensor in norm_arguments(rank, (2, 6), torch.float32)]
     with pytest.raises(ringfence.Error, match=r"epsilon=2e0\)"):
-        ringfence.all_reduce_rms_norm(*on_gpu, 1.0 + rank, dist.new_group())
+        group = dist.new_group()
+        ringfence.all_reduce_rms_norm(*on_gpu, 1.0 + rank, group)
+        # The first rank to make the call has only enqueued it.
+        dist.barrier(group)
 
 
 def all_checks(rank, size):

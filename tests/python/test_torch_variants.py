@@ -6,20 +6,14 @@ import pytest
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from ranks import on_torch, torch_test
+from ranks import torch_test
 from torch.nn.functional import rms_norm
 from torch.nn.parallel import DistributedDataParallel
 
 import ringfence
-from ringfence._torch import variants
-from ringfence._torch.process_group import engine_of
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
 EPS = 1e-3
-
-
-def compose_as_on_a_gpu(composes=True):
-    variants._is_composed = lambda _: composes
 
 
 def noise(seed, *shape):
@@ -81,34 +75,22 @@ def scales(values):
 
 
 @torch_test(3)
-def test_quantized_sums_keep_their_bound_and_the_composed_form_has_the_same_bits(rank, size):
+def test_quantized_sums_keep_their_bound(rank, size):
     for dtype in TYPES:
         for count in (0, 1, 333, 20_011):
             terms = [awkward(peer, size, count, dtype) for peer in range(size)]
             exact, limits = sum(term.double() for term in terms), torch.finfo(dtype)
             bound = sum(scales(term.double()) for term in terms) * (1 / 125 + limits.eps)
             bound += size * limits.smallest_normal * limits.eps * (bound > 0)
-            outcomes = []
-            for composes in (False, True):
-                compose_as_on_a_gpu(composes)
-                sums, lost = terms[rank].clone(), terms[rank].clone()
-                ringfence.all_reduce_quantized(sums)
-                is_finite = exact.isfinite()
-                assert ((sums - exact).abs() <= bound)[is_finite].all()
-                assert_same(sums[~is_finite].double(), exact[~is_finite])
-                variants.sum_quantized(engine_of(None), lost, torch.empty_like(lost))
-                lost = lost.double()
-                dist.all_reduce(lost)
-                assert ((sums + lost - exact).abs() <= bound * 0.7)[is_finite].all()
-                outcomes.append(sums)
-            assert_same(*outcomes)
+            sums, is_finite = terms[rank].clone(), exact.isfinite()
+            ringfence.all_reduce_quantized(sums)
+            assert ((sums - exact).abs() <= bound)[is_finite].all()
+            assert_same(sums[~is_finite].double(), exact[~is_finite])
     ringfence.assert_replicas_equal(sums.nan_to_num())
 
-    for composes in (False, True):
-        compose_as_on_a_gpu(composes)
-        pairs = torch.ones(70, 2)
-        ringfence.all_reduce_quantized(pairs[:, 0])
-        assert pairs.tolist() == [[size, 1]] * 70
+    pairs = torch.ones(70, 2)
+    ringfence.all_reduce_quantized(pairs[:, 0])
+    assert pairs.tolist() == [[size, 1]] * 70
 
 
 def fused(group, rows=2, length=6, eps=EPS, **replaced):
@@ -125,8 +107,8 @@ def exact(group):
     dist.all_reduce(torch.ones(12), group=group)
 
 
-def mismatches_name_what_differs(rank, size, composes):
-    compose_as_on_a_gpu(composes)
+@torch_test(3)
+def test_mismatches_name_what_differs(rank, size):
     cases = [
         (fused, lambda group: fused(group, 3, 4), r"\(3 x 4 x float32.*\(2 x 6 x float32"),
         (fused, lambda group: fused(group, eps=1e-6), r"epsilon=1e-6.*epsilon=1e-3"),
@@ -139,11 +121,6 @@ def mismatches_name_what_differs(rank, size, composes):
         with pytest.raises(ringfence.Error, match=words) as caught:
             (odd if rank == 1 else usual)(dist.new_group())
         assert (caught.value.kind, list(caught.value.ranks)) == ("mismatch", [1])
-
-
-@pytest.mark.parametrize("composes", [False, True])
-def test_mismatches_name_what_differs(composes):
-    on_torch(3, lambda rank, size: mismatches_name_what_differs(rank, size, composes))
 
 
 @torch_test(2)
@@ -161,12 +138,10 @@ def test_a_bad_argument_is_named_on_every_rank(rank, size):
         (quantized, {"dtype": torch.float64}, "takes float32, bfloat16 or float16, not float64"),
         (quantized, {"dtype": torch.complex64}, "complex"),
     ]
-    for composes in (False, True):
-        compose_as_on_a_gpu(composes)
-        for call, arguments, words in cases:
-            group = dist.new_group()
-            with pytest.raises(ringfence.ArgumentError, match=words):
-                call(group, **(arguments if rank == 0 else {}))
+    for call, arguments, words in cases:
+        group = dist.new_group()
+        with pytest.raises(ringfence.ArgumentError, match=words):
+            call(group, **(arguments if rank == 0 else {}))
 
 
 @torch_test(2)
@@ -226,9 +201,7 @@ def the_hook_carries_errors_over(rank, size, device="cpu"):
 
 @torch_test(3)
 def test_the_hook_carries_errors_over(rank, size):
-    for composes in (False, True):
-        compose_as_on_a_gpu(composes)
-        the_hook_carries_errors_over(rank, size)
+    the_hook_carries_errors_over(rank, size)
     with pytest.raises(ringfence.ArgumentError, match="not a Linear"):
         ringfence.register_quantized_hook(Linear())
 

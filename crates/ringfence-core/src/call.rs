@@ -118,8 +118,7 @@ impl fmt::Display for CallKind {
 
 /// The part of a call that every rank must share. Fields that a kind does not use are zero.
 ///
-/// A norm has no root and no blocks, so `root` holds its row length and `uneven` its epsilon. A barrier
-/// on another type than bytes *announces* a quantised all-reduce, and has that call's other fields.
+/// A norm has no root and no blocks, so `root` holds its row length and `uneven` its epsilon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Call {
     pub kind: CallKind,
@@ -198,9 +197,6 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, dtype, count, .. } = self;
-        if *kind == CallKind::Barrier && *dtype != DataType::U8 {
-            return write!(f, "{} on a GPU", Self { kind: CallKind::AllReduceQuantized, ..*self });
-        }
         if let Some((length, epsilon)) = self.norm() {
             return write!(
                 f,

@@ -91,7 +91,11 @@ impl Hierarchy {
         if call.kind != CallKind::Broadcast {
             return self;
         }
-        let rails = (call.block_bytes() / RAIL_MIN_BYTES).clamp(1, topology.rails);
+        // Spreading it costs the root's host a further step.
+        let rails = match call.block_bytes() / RAIL_MIN_BYTES {
+            ..8 => 1,
+            rails => rails.min(topology.rails),
+        };
         Self { rails, slice: hierarchy_slice(call, rails, 1), ..self }
     }
 
@@ -222,7 +226,7 @@ impl Slice<'_> {
         let shares = sides.map(|whole| self.share(whole, self.topology.index()));
         let [summed, own] = shares.map(Blocks::Whole);
         self.run(0, Subgroup::Host, CallKind::ReduceScatter, inputs, summed.clone());
-        if sides[0] != sides[1] {
+        if self.request.keeps_errors() {
             self.zero_around(0, shares[0], sides[0]);
         }
         if let Some(rail) = self.rail() {

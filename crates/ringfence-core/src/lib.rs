@@ -36,6 +36,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use member::{Member, RankList};
 pub use norm::{Norm, computes_in_f32};
 pub use request::{Blocks, Premultiply, Request, Span};
-pub use ringfence_reduce::{DataType, Factor, PARTIAL_SUMS, ReduceOp};
+pub use ringfence_reduce::{
+    DataType, Factor, PARTIAL_SUMS, QUANTIZED_GROUP, ReduceOp, quantized_bytes,
+};
 pub use rounds::{Rounds, Transfer};
 pub use select::{Choice, Pick, Rule, Selection, Tuning};

@@ -130,6 +130,12 @@ impl Request {
         }
     }
 
+    /// Whether the call replaces its input with what rounding to 8 bits lost.
+    #[inline]
+    pub fn keeps_errors(&self) -> bool {
+        self.kind == CallKind::AllReduceQuantized && self.input != self.output
+    }
+
     /// Whether `rank` reads an input in this call.
     #[inline]
     pub fn has_input(&self, rank: usize) -> bool {

@@ -89,7 +89,7 @@ impl Selector {
         let built_in = match (&topology.network, call.kind) {
             (_, CallKind::Barrier) => BuiltIn::Barrier,
             (_, kind) if kind.collective().is_none() => match kind.is_variant() {
-                true => self.for_variant(call, memory)?,
+                true => self.for_variant(call)?,
                 false => BuiltIn::Blocks,
             },
             (None, _) => on_shared_memory(&call, ranks, topology.crowded, tuned),

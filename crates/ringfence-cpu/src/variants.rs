@@ -45,7 +45,7 @@ pub(crate) unsafe fn move_quantized(
 ) {
     let (sources, destinations) =
         (&SmallVec::<[_; 16]>::from_iter(sources), &SmallVec::<[_; 2]>::from_iter(destinations));
-    let (count, keeps_errors) = (bytes / request.dtype.size(), request.input != request.output);
+    let (count, keeps_errors) = (bytes / request.dtype.size(), request.keeps_errors());
     // SAFETY: the caller's promises are passed on unchanged.
     unsafe {
         QuantizedMove { sources, destinations, count, keeps_errors }.run(*ISA, request.dtype)

@@ -9,12 +9,13 @@ using u64 = unsigned long long;
 
 constexpr u32 MAX_RANKS = 32, MAX_BLOCKS = 128, MAX_CHANNELS = 64, CONNECTIONS = 2 * MAX_RANKS;
 constexpr u32 BATCH_STEPS = 64, BATCH_OPERANDS = 128, FIFO_SLOTS = 4, HANDOFF_STEPS = 16, ONE_SHOT_TURNS = 4;
-constexpr u32 PARTIAL_SUMS = 1024;
+constexpr u32 PARTIAL_SUMS = 1024, QUANTIZED_GROUP = 64;
 constexpr u64 CHANNEL_BYTES = 32 << 10;
 
 enum Family : u32 { INT8, INT16, INT32, INT64, FLOAT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 enum Operator : u32 { SUM, PRODUCT, MIN, MAX, AND, OR, XOR };
 enum Extra : u32 { PLAIN, DIVIDE, SCALE };
+enum SendPart : u32 { WHOLE, START, END };
 enum Space : u32 { INPUT, OUTPUT, WORK };
 enum Mismatch : u32 { NO_MISMATCH, CALLS, LENGTHS, REPLAYS, NOT_FINITE };
 
@@ -149,9 +150,19 @@ struct Finite {
 };
 
 struct Norm {
-  u64 sums, residual, weight, rows, length;
+  u64 sums, residual, weight, rows;
+  u32 length;
   float epsilon;
   Family family;
+  u32 unused;
+};
+
+struct Quantized {
+  u64 *finished;
+  u64 count;
+  u32 sources, exact, keeps_errors;
+  Family family;
+  u64 operands[MAX_RANKS + 1];
 };
 
 struct Link {
@@ -179,6 +190,8 @@ struct Connection {
 
 struct Exchange {
   u32 channels, slot_bytes;
+  SendPart send_part;
+  u32 unused;
   u64 links, fifos;
   ProxyFlags *proxy_flags;
   u64 proxy_slot_bytes;

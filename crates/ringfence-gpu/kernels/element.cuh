@@ -71,6 +71,7 @@ struct Float16 : Single {
   using Raw = u16;
   static Wide widen(Raw raw, u32) { return half_to_float(raw); }
   static Raw narrow(Wide wide, u32) { return float_to_half(wide); }
+  static u32 narrow_pair(Wide low, Wide high) { return narrow(low, 0) | u32(narrow(high, 0)) << 16; }
 };
 
 struct Bfloat16 : Single {
@@ -80,7 +81,33 @@ struct Bfloat16 : Single {
     u32 bits = __float_as_uint(wide);
     return wide != wide ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
+  static u32 narrow_pair(Wide low, Wide high) {
+    return quickest_bfloat16_pair(narrow(low, 0) | u32(narrow(high, 0)) << 16, low, high);
+  }
 };
+
+// For the three types that models use.
+template <class Visit> inline auto with_float_type(Family family, Visit visit) {
+  return family == FLOAT32 ? visit(Float32{}) : family == BFLOAT16 ? visit(Bfloat16{}) : visit(Float16{});
+}
+
+// Elements may lie at any address.
+__noinline__ float load_element(u64 start, u64 index, Family family) {
+  return with_float_type(family, [&](auto type) {
+    typename decltype(type)::Raw raw = 0;
+    if (start % sizeof raw == 0) return type.widen(((const decltype(raw) *)start)[index], 0);
+    for (u32 i = 0; i < sizeof raw; i++) raw |= u32(((const u8 *)start)[index * sizeof raw + i]) << 8 * i;
+    return type.widen(raw, 0);
+  });
+}
+
+__noinline__ void store_element(u64 start, u64 index, Family family, float value) {
+  with_float_type(family, [&](auto type) {
+    auto raw = type.narrow(value, 0);
+    if (start % sizeof raw == 0) return void(((decltype(raw) *)start)[index] = raw);
+    for (u32 i = 0; i < sizeof raw; i++) ((u8 *)start)[index * sizeof raw + i] = raw >> 8 * i;
+  });
+}
 
 __noinline__ u32 narrow_float8(float wide, bool e4m3) {
   constexpr u32 INFINITE = 0x7f800000;

@@ -41,6 +41,7 @@ struct Channel {
     const Ranks &group = batch.group;
     const u64 *tail = &link(group.rank, peer)->tail;
     Link *theirs = link(peer, group.rank);
+    if (batch.send_part == END) return await(tail, cursor, message);
     do {
       if (cursor >= FIFO_SLOTS && !await(tail, cursor + 1 - FIFO_SLOTS, message)) return false;
       u32 bytes = message.offer ? 0 : left_of(end, at, batch.slot_bytes);
@@ -51,7 +52,7 @@ struct Channel {
       }
       cursor++, at += bytes;
     } while (at < end && !message.offer);
-    return !message.offer || await(tail, cursor, message);
+    return !message.offer || batch.send_part == START || await(tail, cursor, message);
   }
 
   bool receive(const Message &message, u64 at, u64 end) {

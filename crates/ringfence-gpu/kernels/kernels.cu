@@ -4,4 +4,5 @@
 #include "handoff.cuh"
 #include "finite.cuh"
 #include "norm.cuh"
+#include "quantized.cuh"
 #include "solo.cuh"

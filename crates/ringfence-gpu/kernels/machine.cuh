@@ -24,6 +24,14 @@ inline void store_vector(u64 address, Vector v) {
                : "memory");
 }
 
+inline void load_words(u64 address, u32 (&words)[2]) {
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address) : "memory");
+}
+
+inline void store_words(u64 address, const u32 (&words)[2]) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]) : "memory");
+}
+
 // `system` is set wherever the other end may be another GPU or the host.
 inline u64 load_acquire(const u64 *address, bool system) {
   u64 value;
@@ -84,7 +92,8 @@ inline void end_loads() { __syncwarp(__activemask()); }
 inline void back_off() { asm volatile("nanosleep.u32 200;"); }
 
 // From sm_90 on a kernel may start before its predecessor has ended, which hides the launch. There
-// the host removes these comment marks. Nothing but the argument is read before the first of them.
+// the host removes these comment marks. Before the first of them a kernel writes nothing, and reads
+// nothing that its predecessor may write.
 inline void await_previous_kernel() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
 inline void admit_next_kernel() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
 
@@ -99,9 +108,30 @@ inline u16 float_to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
   return half;
 }
+
+// From sm_90 on one instruction replaces `pair`, and the assembler drops the code that made it.
+inline u32 quickest_bfloat16_pair(u32 pair, float low, float high) {
+  asm("//sm_90 cvt.rn.bf16x2.f32 %0, %1, %2;" : "+r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+inline u32 greatest_in_warp(u32 value) {
+#pragma unroll
+  for (u32 distance = 1; distance < WARP; distance *= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}
 #endif
 
 constexpr u32 WARPS = THREADS / WARP, WHOLE_WARP = ~0u;
+
+inline void load_words(u64 address, u32 (&words)[4]) {
+  Vector vector = load_vector(address);
+  for (u32 i = 0; i < 4; i++) words[i] = vector.words[i];
+}
+
+inline void store_words(u64 address, const u32 (&words)[4]) {
+  store_vector(address, {words[0], words[1], words[2], words[3]});
+}
 
 template <class T> inline T least(T a, T b) { return a < b ? a : b; }
 template <class T> inline T greatest(T a, T b) { return a < b ? b : a; }

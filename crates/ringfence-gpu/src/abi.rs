@@ -136,9 +136,25 @@ pub struct Norm {
     pub residual: u64,
     pub weight: u64,
     pub rows: u64,
-    pub length: u64,
+    pub length: u32,
     pub epsilon: f32,
     pub family: Family,
+    pub unused: u32,
+}
+
+/// A move of `count` values from the first `sources` operands to the next. The operand at index
+/// `exact` holds elements, and the others hold the 8-bit format.
+#[repr(C)]
+pub struct Quantized {
+    /// As in [`Handoff`].
+    pub finished: u64,
+    pub count: u64,
+    pub sources: u32,
+    pub exact: u32,
+    /// 1 if the source that holds elements is replaced with what rounding lost.
+    pub keeps_errors: u32,
+    pub family: Family,
+    pub operands: [u64; MAX_RANKS + 1],
 }
 
 /// A piece of a call's buffer, to look for NaNs and infinities in.
@@ -325,10 +341,21 @@ pub struct Connection {
     pub proxy_slots: u64,
 }
 
+/// What a kernel does of each send. One that offers its buffer ends by waiting until that has been read.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum SendPart {
+    Whole,
+    Start,
+    End,
+}
+
 #[repr(C)]
 pub struct Exchange {
     pub channels: u32,
     pub slot_bytes: u32,
+    pub send_part: SendPart,
+    pub unused: u32,
     /// Offsets in an arena.
     pub links: u64,
     pub fifos: u64,

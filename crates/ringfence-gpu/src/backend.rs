@@ -26,6 +26,9 @@ const CLOSING_TIME: Duration = Duration::from_secs(10);
 /// memory is better freed there than in the background.
 const PEERS_CLOSING_TIME: Duration = Duration::from_millis(100);
 
+/// A queue of calls, and what its count will be once those so far have finished.
+pub type Mark = (usize, u64);
+
 pub struct GpuBackend {
     state: Arc<State>,
     device: usize,
@@ -121,18 +124,18 @@ impl GpuBackend {
         })
     }
 
-    /// Stands for the collectives so far, where processes take turns on the GPU. There a stream
-    /// that waits for an event keeps its process's turn to the end, although it has nothing to run.
-    pub fn mark(&self) -> Option<u64> {
-        lock(&self.state.launcher).as_ref()?.mark()
+    /// Stands for the calls so far that keep an order with `last`, where processes take turns on the GPU.
+    /// There a stream that waits for an event keeps its process's turn, although it has nothing to run.
+    pub fn mark(&self, last: &Request) -> Option<Mark> {
+        lock(&self.state.launcher).as_ref()?.mark(last)
     }
 
-    /// Makes a stream wait for a mark's collectives in a way that gives up the turn. It does
+    /// Makes a stream wait for a mark's calls in a way that gives up the turn. It does
     /// nothing in a graph, or after a failure.
     ///
     /// # Safety
     /// `stream` is a stream of this GPU's primary context.
-    pub unsafe fn idle_until(&self, mark: u64, stream: usize) {
+    pub unsafe fn idle_until(&self, mark: Mark, stream: usize) {
         // SAFETY: the caller's promise.
         self.with_launcher(|launcher| unsafe { launcher.idle_until(mark, stream) }).ok();
     }

@@ -196,6 +196,7 @@ functions! {
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
     cuGraphAddEventRecordNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize, event: Handle);
     cuGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle, count: usize);
+    cuGraphRemoveDependencies(graph: Handle, from: *const Handle, to: *const Handle, count: usize);
     cuGraphLaunch(executable: Handle, stream: Handle);
     cuGraphExecDestroy(executable: Handle);
     cuGraphDestroy(graph: Handle);

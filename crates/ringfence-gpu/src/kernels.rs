@@ -16,13 +16,23 @@ pub(crate) const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0
 const OLDEST_ARCHITECTURE: u32 = 70;
 /// The first GPUs on which a kernel can start before its predecessor has ended.
 const EARLY_START_ARCHITECTURE: u32 = 90;
+/// The first driver whose graphs can capture that: CUDA 12.3.
+const EARLY_START_IN_GRAPHS: u32 = 12030;
+
+/// Where a kernel may start before its predecessor has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum EarlyStart {
+    Nowhere,
+    OutsideGraphs,
+    Anywhere,
+}
 
 /// A kernel whose argument is an `A`. If it takes a second, that is the start of the first.
 pub(crate) struct Kernel<A> {
     driver: &'static Driver,
     function: Handle,
     pub threads: u32,
-    starts_early: bool,
+    early_start: EarlyStart,
     argument: PhantomData<fn(A)>,
 }
 
@@ -32,6 +42,7 @@ pub(crate) struct Kernels {
     pub exchange: Kernel<abi::Exchange>,
     pub finite: Kernel<abi::Finite>,
     pub norm: Kernel<abi::Norm>,
+    pub quantized: Kernel<abi::Quantized>,
     pub handoff: Kernel<abi::Handoff>,
 }
 
@@ -63,21 +74,26 @@ impl Kernels {
         if let Some(kernels) = loaded.get(&key) {
             return Ok(kernels);
         }
-        let starts_early = device.architecture()? >= EARLY_START_ARCHITECTURE;
+        let early_start = match (device.architecture()?, crate::driver_version()?) {
+            (..EARLY_START_ARCHITECTURE, _) => EarlyStart::Nowhere,
+            (_, ..EARLY_START_IN_GRAPHS) => EarlyStart::OutsideGraphs,
+            _ => EarlyStart::Anywhere,
+        };
         let text = without_entry(if gated { "collective" } else { "solo" });
-        let text = if starts_early { with_early_start(&text) } else { text };
+        let text = if early_start == EarlyStart::Nowhere { text } else { with_early_start(&text) };
         let (driver, _current, mut module) = (device.driver, device.enter()?, 0);
         // SAFETY: the text ends in a zero, and the module is never unloaded.
         unsafe { driver.cuModuleLoadData(&mut module, text.as_ptr().cast())? };
         let kernels = Self {
             collective: Kernel {
-                starts_early,
+                early_start,
                 ..Kernel::find(driver, module, (!gated).then_some(c"collective"))?
             },
             solo: Kernel::find(driver, module, gated.then_some(c"solo"))?,
             exchange: Kernel::find(driver, module, Some(c"exchange"))?,
             finite: Kernel::find(driver, module, Some(c"find_not_finite"))?,
-            norm: Kernel::find(driver, module, Some(c"normalize_rows"))?,
+            norm: Kernel { early_start, ..Kernel::find(driver, module, Some(c"normalize_rows"))? },
+            quantized: Kernel::find(driver, module, Some(c"move_quantized"))?,
             handoff: Kernel::find(driver, module, Some(c"handoff"))?,
         };
         Ok(loaded.entry(key).or_insert(Box::leak(Box::new(kernels))))
@@ -108,7 +124,7 @@ impl<A> Kernel<A> {
             }
         }
         let (threads, argument) = (threads as u32, PhantomData);
-        Ok(Self { driver, function, threads, starts_early: false, argument })
+        Ok(Self { driver, function, threads, early_start: EarlyStart::Nowhere, argument })
     }
 
     /// # Safety
@@ -136,8 +152,12 @@ impl<A> Kernel<A> {
             shared_bytes: 0,
             stream: stream.handle,
             attribute: &LaunchAttribute::STARTS_EARLY,
-            // Drivers before CUDA 12.3 cannot capture it.
-            attributes: (early && self.starts_early && !stream.is_captured()).into(),
+            attributes: match self.early_start {
+                EarlyStart::Nowhere => false,
+                EarlyStart::OutsideGraphs => early && !stream.is_captured(),
+                EarlyStart::Anywhere => early,
+            }
+            .into(),
         };
         // SAFETY: the driver copies the argument, whose size a test holds against the PTX.
         unsafe { self.driver.cuLaunchKernelEx(&launch, self.function, arguments.as_mut_ptr(), 0) }
@@ -154,15 +174,17 @@ mod tests {
             |text: &str| text.lines().filter(|line| line.trim() == "griddepcontrol.wait;").count();
         let text = with_early_start(PTX);
         assert!(text.contains(".target sm_90"));
-        assert_eq!((waits(PTX), waits(&text)), (0, 1));
-        assert_eq!(waits(&with_early_start(&without_entry("collective"))), 0);
+        assert_eq!(waits(PTX), 0);
+        for name in ["collective", "normalize_rows"] {
+            assert!(waits(&with_early_start(&without_entry(name))) < waits(&text), "{name}");
+        }
     }
 
     #[test]
     fn cutting_out_one_kernel_leaves_the_others_whole() {
         for name in ["collective", "solo"] {
             let text = without_entry(name);
-            assert_eq!(text.matches(".visible .entry").count(), 5);
+            assert_eq!(text.matches(".visible .entry").count(), 6);
             assert_eq!(text.matches('{').count(), text.matches('}').count());
             assert!(text.ends_with('\0') && !text.contains(&format!("{name}_param_0")));
         }

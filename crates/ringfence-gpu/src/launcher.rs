@@ -8,14 +8,16 @@ mod gates;
 mod handoff;
 mod network;
 mod norm;
+mod quantized;
 mod spinning;
+mod taking_turns;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringfence_core::select::GpuChoice;
 use ringfence_core::topology::Topology;
-use ringfence_core::{CallKind, Request, Result, Selection};
+use ringfence_core::{Call, CallKind, Request, Result, Selection};
 
 use self::exchange::Messages;
 use crate::abi::{Arithmetic, LOCAL_BYTES};
@@ -23,10 +25,10 @@ use crate::buffers::Buffers;
 use crate::catalog::Catalog;
 use crate::driver::device_error;
 use crate::proxy::Proxy;
-use crate::{DeviceBuffer, PinnedBuffer};
+use crate::{DeviceBuffer, Mark, PinnedBuffer};
 
 use crate::deadline::back_off;
-use crate::order::{COLLECTIVES, CallStream, Order, queue_count};
+use crate::order::{COLLECTIVES, CallStream, Order, connection_queue, queue_count};
 use crate::program::{Programs, Scope};
 use crate::resources::{Path, Resources};
 use crate::sharing::Sharing;
@@ -41,6 +43,8 @@ struct Context<'a> {
 /// A collective within the host, whose buffers have been checked.
 struct Job<'a> {
     selection: &'a Selection,
+    /// What the ranks compare: this call, or the one of which it is a step.
+    compared: &'a Call,
     choice: GpuChoice,
     buffers: Buffers,
     arithmetic: Arithmetic,
@@ -66,6 +70,8 @@ pub(crate) struct Launcher {
     programs: Programs,
     /// The gated calls so far.
     gated_calls: u64,
+    /// Of the messages from GPU to GPU so far, how many more were sends than receives.
+    sent_ahead: i64,
     /// The sum of the queues' totals when the GPU was last seen to have finished everything.
     settled: u64,
     /// Where the queues' counts are copied, to read them.
@@ -92,6 +98,7 @@ impl Launcher {
             catalog: Catalog { rank: gpu.rank(), ranks: gpu.ranks(), ..Default::default() },
             programs: Programs::new(&gpu.device, scope)?,
             gated_calls: 0,
+            sent_ahead: 0,
             settled: 0,
             topology,
             proxy,
@@ -130,8 +137,10 @@ impl Launcher {
                 if self.topology.network.is_some() {
                     Buffers::check(request, self.topology.rank, self.topology.size(), &device)?;
                     self.run_across_hosts(request, selection, context)?;
+                } else if request.kind == CallKind::AllReduceQuantized {
+                    self.run_quantized(request, selection, context)?;
                 } else {
-                    self.run_on_host(request, selection, context)?;
+                    self.run_on_host(request, selection, &selection.call, context)?;
                 }
                 self.order.end(COLLECTIVES, stream)?;
             }
@@ -146,6 +155,7 @@ impl Launcher {
         &mut self,
         request: &Request,
         selection: &Selection,
+        compared: &Call,
         context: Context<'_>,
     ) -> Result<()> {
         let (gpu, Context { stream, interrupt }) = (&self.gpu, context);
@@ -155,8 +165,8 @@ impl Launcher {
             stepwise: stepwise.into(),
             ..Arithmetic::of(request, gpu.ranks(), gpu.limits.tuned)
         };
-        let job =
-            Job { selection, choice: gpu.limits.choose(selection), buffers, arithmetic, stream };
+        let choice = gpu.limits.choose(selection);
+        let job = Job { selection, compared, choice, buffers, arithmetic, stream };
         // SAFETY: the caller's promise.
         let blocks = unsafe {
             if gpu.path == Path::Gated {
@@ -169,23 +179,37 @@ impl Launcher {
         Ok(())
     }
 
+    /// Two stretches of device memory. A shorter workspace is kept, since a graph may use it.
+    fn workspace(&mut self, bytes: usize) -> Result<[usize; 2]> {
+        let bytes = if bytes == 0 { 0 } else { bytes.next_power_of_two().max(1 << 20) };
+        if self.workspaces.last().map_or(0, DeviceBuffer::bytes) < 2 * bytes {
+            self.workspaces.push(DeviceBuffer::new(&self.gpu.device, 2 * bytes)?);
+        }
+        let start = self.workspaces.last().map_or(0, DeviceBuffer::address);
+        Ok([start, start + bytes])
+    }
+
     fn proxy(&mut self) -> Result<&mut Proxy> {
         self.proxy.as_mut().ok_or_else(|| device_error("the communicator has no proxy"))
     }
 
     /// See [`crate::GpuBackend::mark`].
-    pub fn mark(&self) -> Option<u64> {
-        (self.gpu.path == Path::Gated).then(|| self.order.total(COLLECTIVES))
+    pub fn mark(&self, last: &Request) -> Option<Mark> {
+        let queue = match last.peer.filter(|_| last.kind.is_point_to_point()) {
+            Some(peer) => connection_queue(peer, last.kind == CallKind::Send),
+            None => COLLECTIVES,
+        };
+        (self.gpu.path == Path::Gated).then(|| (queue, self.order.total(queue)))
     }
 
     /// # Safety
     /// As for [`crate::GpuBackend::idle_until`].
-    pub unsafe fn idle_until(&self, mark: u64, stream: usize) -> Result<()> {
+    pub unsafe fn idle_until(&self, (queue, total): Mark, stream: usize) -> Result<()> {
         let _current = self.gpu.device.enter()?;
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { CallStream::of(self.gpu.device.driver, stream)? };
         if !stream.is_captured() {
-            self.order.await_total(COLLECTIVES, mark, stream)?;
+            self.order.await_total(queue, total, stream)?;
         }
         Ok(())
     }

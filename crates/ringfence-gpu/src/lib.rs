@@ -44,7 +44,7 @@ mod tuned;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-pub use backend::GpuBackend;
+pub use backend::{GpuBackend, Mark};
 
 pub use device::{Device, current_device, device_count, driver_version};
 pub use layout::DEVICE_ARENA_BYTES;

@@ -27,6 +27,8 @@ const BUSY_FOR: Duration = Duration::from_secs(1);
 /// Longer than another process's kernel can still be at work on this rank's buffers.
 const GRACE: Duration = Duration::from_millis(50);
 const STEP_GRACE: Duration = Duration::from_millis(500);
+/// How long a mismatch seen within the host waits for the proxies, which compare all ranks' calls.
+pub(crate) const VERDICT_TIME: Duration = Duration::from_secs(5);
 /// A report may be older than the exit, and so may the look at the flag before the next.
 const REPORTS_TO_BLAME: u8 = 3;
 
@@ -47,6 +49,7 @@ pub(crate) struct Monitor {
 struct History {
     busy_at: Option<Instant>,
     failed_at: Option<Instant>,
+    mismatched_at: Option<Instant>,
     /// The ticket at this rank's gate, and when it was first seen.
     gate: Option<(u32, Instant)>,
     /// How often each rank was awaited after it had gone.
@@ -95,6 +98,10 @@ impl Monitor {
             || is_within(BUSY_FOR, lock(&self.history).busy_at)
     }
 
+    fn spans_hosts(&self) -> bool {
+        self.control.peers.members().len() > self.control.group().size()
+    }
+
     /// Returns whether to look again soon.
     fn look(&self) -> bool {
         let (group, pinned, mut history) =
@@ -106,7 +113,7 @@ impl Monitor {
                 history.busy_at = Some(Instant::now());
             }
             match self
-                .mismatch()
+                .mismatch(&mut history)
                 .or_else(|| self.different_gates())
                 .or_else(|| waits.iter().find_map(|wait| self.check(wait, &mut history)))
             {
@@ -186,7 +193,7 @@ impl Monitor {
     fn check(&self, wait: &Wait, history: &mut History) -> Option<Error> {
         let (group, peers, now) =
             (self.control.group(), &*self.control.peers, ringfence_sys::now());
-        let is_step = wait.number > 0 && peers.members().len() > group.size();
+        let is_step = wait.number > 0 && self.spans_hosts();
         let send = |from: usize, to: usize| {
             let [from, to] = [from, to].map(|rank| group.members()[rank % group.size()].rank);
             format!("a send from rank {from} to rank {to}")
@@ -194,13 +201,11 @@ impl Monitor {
         let call = match (wait.number, wait.call.and_then(Call::from_fingerprint)) {
             (0, Some(Call { kind: CallKind::Send, root, .. })) => send(group.rank(), root as usize),
             (0, Some(Call { root, .. })) => send(root as usize, group.rank()),
-            (_, Some(call)) if is_step => {
-                format!("{call}, a step of a call across hosts, on the GPU")
-            }
+            (_, Some(call)) if is_step => format!("this host's part of {call}, on the GPU"),
             (number, Some(call)) => format!("call {number}, {call}, on the GPU"),
             (number, None) => format!("call {number} on the GPU"),
         };
-        // A proxy on another host waits too, and can name the whole call.
+        // A proxy on another host waits too, and knows the call's number.
         let grace = if is_step { STEP_GRACE } else { Duration::ZERO };
         if !is_within(BUSY_FOR, history.waited_at.replace(Instant::now())) {
             history.watchdog = Watchdog::default();
@@ -219,10 +224,14 @@ impl Monitor {
     }
 
     /// The disagreement that a kernel of this rank has found.
-    fn mismatch(&self) -> Option<Error> {
+    fn mismatch(&self, history: &mut History) -> Option<Error> {
         let (group, members) = (self.control.group(), self.control.group().members());
         let report = &self.control.pinned().reports[group.rank()];
         let kind = Some(report.mismatch.load(Acquire)).filter(|&kind| kind != 0)?;
+        if kind == Report::CALLS && self.spans_hosts() {
+            let waited = history.mismatched_at.get_or_insert_with(Instant::now).elapsed();
+            (waited >= VERDICT_TIME).then_some(())?;
+        }
         let (number, rows) = (
             report.number.load(Relaxed),
             Vec::from_iter(report.rows[..members.len()].iter().map(read)),

@@ -56,7 +56,7 @@ impl CallStream {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Queue {
     /// What the device's count will be once all that ran outside graphs has finished.
     total: u64,
@@ -67,8 +67,9 @@ struct Queue {
     /// The serial event or 0, and the total of the calls from before it.
     serial: Handle,
     total_before_serial: u64,
-    /// The node that records it in the graph now being captured, or 0.
+    /// The node that records it in the graph now being captured, or 0, and the nodes that it follows.
     serial_node: Handle,
+    before_serial_node: Vec<Handle>,
 }
 
 pub(crate) struct Order {
@@ -200,6 +201,11 @@ impl Order {
         self.queues.iter().map(|queue| queue.total)
     }
 
+    /// Where the blocks of a kernel on `stream` count themselves, or 0 if they do not.
+    pub fn counter(&self, index: usize, stream: CallStream) -> u64 {
+        if stream.is_captured() { 0 } else { self.count_address(index) }
+    }
+
     pub fn count_address(&self, index: usize) -> u64 {
         self.counts + 8 * index as u64
     }
@@ -231,6 +237,8 @@ impl Queue {
                 &mut last,
                 &mut count,
             )?;
+            let nodes = Vec::from_iter((0..count).map(|index| *last.add(index)));
+            let earlier = std::mem::replace(&mut self.before_serial_node, nodes);
             if self.serial_node == 0 {
                 return driver.cuGraphAddEventRecordNode(
                     &mut self.serial_node,
@@ -240,10 +248,17 @@ impl Queue {
                     self.serial,
                 );
             }
+            let serial = vec![self.serial_node; count.max(earlier.len())];
+            driver.cuGraphRemoveDependencies(
+                graph,
+                earlier.as_ptr(),
+                serial.as_ptr(),
+                earlier.len(),
+            )?;
             driver.cuGraphAddDependencies(
                 graph,
-                last,
-                vec![self.serial_node; count].as_ptr(),
+                self.before_serial_node.as_ptr(),
+                serial.as_ptr(),
                 count,
             )
         }

@@ -21,7 +21,7 @@ use std::thread::JoinHandle;
 use ringfence_core::hierarchy::{SLICES_IN_FLIGHT, proxy_slot_bytes};
 use ringfence_core::{Request, Result, Selection};
 
-pub(crate) use self::messages::Header;
+pub(crate) use self::messages::{Header, Purpose};
 pub use self::shared::ProxyTransport;
 use self::shared::{Connection, Shared, Task};
 use self::worker::Worker;
@@ -30,6 +30,10 @@ use crate::control::ControlRegion;
 use crate::memory::Registration;
 use crate::order::{COLLECTIVES, CallStream, connection_queue};
 use crate::{Device, PinnedBuffer, lock};
+
+/// The flags of a comparison that a stream does not wait for at once. No memory goes with them.
+pub(crate) const COMPARISON_SLOT: usize = SLICES_IN_FLIGHT;
+const _: () = assert!(COMPARISON_SLOT < FIFO_SLOTS as usize);
 
 pub(crate) struct Proxy {
     device: Device,

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
@@ -164,6 +165,9 @@ static Vector &vector_at(u64 address) {
 }
 static Vector load_vector(u64 address) { return vector_at(address); }
 static void store_vector(u64 address, Vector vector) { vector_at(address) = vector; }
+static void *pair_at(u64 address) { return address % 8 ? abort(), nullptr : (void *)address; }
+static void load_words(u64 address, u32 (&words)[2]) { memcpy(words, pair_at(address), 8); }
+static void store_words(u64 address, const u32 (&words)[2]) { memcpy(pair_at(address), words, 8); }
 static u64 load_acquire(const u64 *address, bool) { return __atomic_load_n(address, __ATOMIC_ACQUIRE); }
 static u64 load_relaxed(const u64 *address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }
 static void store_release(u64 *address, u64 value, bool) { __atomic_store_n(address, value, __ATOMIC_RELEASE); }
@@ -178,5 +182,12 @@ static void end_loads() {}
 static void back_off() { running->napped = true, yield(); }
 static float half_to_float(u16 half) { return bits_of<_Float16>(half); }
 static u16 float_to_half(float value) { return bits_of<u16>(_Float16(value)); }
+static u32 quickest_bfloat16_pair(u32 pair, float, float) { return pair; }
+static u32 greatest_in_warp(u32 value) {
+  static thread_local u32 values[THREADS / 32][32];
+  u32(&warp)[32] = values[threadIdx.x / 32];
+  __syncwarp(), warp[threadIdx.x % 32] = value, __syncwarp();
+  return *std::max_element(warp, warp + 32);
+}
 
 #include "../kernels/kernels.cu"

@@ -328,6 +328,7 @@ int cuGraphAddEventRecordNode(u64 *node, Recording *graph, u64, u64, Event *even
   return graph->recorded.push_back(event), *node = graph->recorded.size(), OK;
 }
 int cuGraphAddDependencies(Recording *, u64, u64, u64) { return OK; }
+int cuGraphRemoveDependencies(Recording *, u64, u64, u64) { return OK; }
 int cuGraphInstantiateWithFlags(Recording **executable, Recording *graph, u64) { return *executable = new Recording(*graph), OK; }
 int cuGraphLaunch(Recording *executable, u64 stream) {
   for (auto &node : executable->nodes) stream_of(stream)->push(node());
@@ -343,7 +344,8 @@ int cuModuleGetFunction(const Kernel **function, u64, const char *name) {
       {"collective", {THREADS, 2, bind<Collective, run_collective>}},
       {"handoff", {THREADS, 4, bind<Handoff, handoff>}},
       {"find_not_finite", {THREADS, 4, bind<Finite, find_not_finite>}},
-      {"normalize_rows", {THREADS, 2, bind<Norm, normalize_rows>}},
+      {"normalize_rows", {THREADS, 4, bind<Norm, normalize_rows>}},
+      {"move_quantized", {THREADS, 6, bind<Quantized, move_quantized>}},
       {"solo", {THREADS, 2, bind<Solo, solo>}},
       {"exchange", {EXCHANGE_THREADS, 5, bind<Exchange, exchange>}}};
   return kernels.count(name) ? (*function = &kernels.at(name), OK) : NOT_FOUND;

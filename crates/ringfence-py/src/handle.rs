@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
-use ringfence::raw::{self, Blocks, CallKind, Norm, Receipt, Request, Span};
+use ringfence::raw::{self, Blocks, CallKind, Mark, Norm, Receipt, Request, Span};
 use ringfence::{Communicator, DataType, Error, Options, UniqueId};
 
 use crate::call::{Buffers, Call};
@@ -112,7 +112,7 @@ impl Handle {
         py: Python<'_>,
         calls: Vec<Call>,
         stream: usize,
-    ) -> PyResult<Option<u64>> {
+    ) -> PyResult<Option<Mark>> {
         let record = |Call { request, shapes, .. }| {
             self.record(py, &request, shapes, State::Enqueued);
             request
@@ -121,7 +121,8 @@ impl Handle {
         // SAFETY: the requests point at device memory. The backend passes a live stream, and keeps
         // PyTorch's allocator from reusing the memory until that stream has passed the calls.
         self.block(py, |communicator| unsafe {
-            communicator.enqueue(&requests, stream).map(|()| communicator.cuda_mark())
+            communicator.enqueue(&requests, stream)?;
+            Ok(requests.last().and_then(|last| communicator.cuda_mark(last)))
         })
     }
 
@@ -248,17 +249,6 @@ impl Handle {
         })
     }
 
-    fn announce(
-        this: &Bound<'_, Self>,
-        arguments: &Bound<'_, PyTuple>,
-        is_cuda: bool,
-    ) -> PyResult<Work> {
-        let memory = if is_cuda { Memory::Cuda } else { Memory::Host };
-        let Call { request, .. } = this.get().read(arguments, memory)?;
-        let work = this.get().block(this.py(), |communicator| communicator.announce(&request))?;
-        Ok(Self::own(this, work, Buffers::default(), None))
-    }
-
     fn signal(&self, py: Python<'_>, peer: usize, tag: u64) -> PyResult<()> {
         // SAFETY: the request has no buffer.
         let started = unsafe { self.communicator.start(empty(CallKind::Send, Some(peer), tag)) };
@@ -299,12 +289,12 @@ impl Handle {
         py: Python<'_>,
         group: Vec<Bound<'_, PyTuple>>,
         stream: usize,
-    ) -> PyResult<Option<u64>> {
+    ) -> PyResult<Option<Mark>> {
         let calls = group.iter().map(|arguments| self.read(arguments, Memory::Cuda));
         self.enqueue_calls(py, calls.collect::<PyResult<_>>()?, stream)
     }
 
-    fn idle_until(&self, py: Python<'_>, mark: u64, stream: usize) -> PyResult<()> {
+    fn idle_until(&self, py: Python<'_>, mark: Mark, stream: usize) -> PyResult<()> {
         self.block(py, |communicator| {
             // SAFETY: the backend passes a live stream.
             unsafe { communicator.cuda_idle_until(mark, stream) };

@@ -68,7 +68,7 @@ pub(crate) struct GpuCall {
 
 #[pymethods]
 impl GpuCall {
-    fn enqueue(&mut self, py: Python<'_>, stream: usize) -> PyResult<Option<u64>> {
+    fn enqueue(&mut self, py: Python<'_>, stream: usize) -> PyResult<Option<ringfence::raw::Mark>> {
         self.handle.get().enqueue_calls(py, self.call.take().into_iter().collect(), stream)
     }
 }

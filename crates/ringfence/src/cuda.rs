@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use ringfence_core::Selection;
 use ringfence_core::recording::Mode;
 use ringfence_core::select::Memory;
-use ringfence_gpu::{BlockLimits, GpuBackend, ProxyTransport, current_device, device_of};
+use ringfence_gpu::{BlockLimits, GpuBackend, Mark, ProxyTransport, current_device, device_of};
 
 use crate::bootstrap::Transport;
 use crate::raw::{Norm, Request};
@@ -94,13 +94,13 @@ impl Communicator {
     }
 
     /// See [`GpuBackend::mark`].
-    pub fn cuda_mark(&self) -> Option<u64> {
-        self.cuda.backend.get()?.mark()
+    pub fn cuda_mark(&self, last: &Request) -> Option<Mark> {
+        self.cuda.backend.get()?.mark(last)
     }
 
     /// # Safety
     /// As for [`GpuBackend::idle_until`].
-    pub unsafe fn cuda_idle_until(&self, mark: u64, stream: usize) {
+    pub unsafe fn cuda_idle_until(&self, mark: Mark, stream: usize) {
         if let Some(backend) = self.cuda.backend.get() {
             // SAFETY: the caller's promise.
             unsafe { backend.idle_until(mark, stream) };

@@ -9,13 +9,14 @@ pub use ringfence_core::select::tuning_text;
 pub use ringfence_core::{
     Blocks, CallKind, Choice, Factor, Norm, Pick, Premultiply, Request, Rule, Span, Tuning,
 };
+pub use ringfence_gpu::Mark;
 pub use ringfence_plan::Placement;
 
 pub use crate::environment::log_warnings;
 pub use crate::membership::{announce_exit, is_waiting_to_rejoin};
 pub use crate::progress::{Receipt, Work};
 pub use crate::schedules::{schedule_files, schedule_names};
-use crate::{Communicator, DataType, Error, Result};
+use crate::{Communicator, Error, Result};
 
 #[doc(hidden)]
 impl Communicator {
@@ -53,17 +54,6 @@ impl Communicator {
             ringfence_cpu::normalize(request, norm);
         }
         Ok(())
-    }
-
-    /// Checks a quantised all-reduce, and starts a barrier at which ranks compare it. It touches no
-    /// buffer: the caller composes the call from plain ones, which could not tell.
-    pub fn announce(&self, request: &Request) -> Result<Work> {
-        self.engine.check_open()?;
-        let selection =
-            self.selector.announce(request).map_err(|why| self.reject_call(request.kind, why))?;
-        let barrier = Request::new(CallKind::Barrier, DataType::U8, Blocks::None, Blocks::None);
-        // SAFETY: a barrier has no buffers.
-        unsafe { self.engine.start(barrier, selection) }
     }
 
     /// Starts a call on host memory, which then goes on unattended.

@@ -24,7 +24,7 @@ from ringfence._torch.errors import make_error
 from ringfence._torch.streams import Stream
 from ringfence._torch.tensors import listed, mapped, overwrite, results_of, tensors_of
 from ringfence._torch.work import Finished, HostWork, Work, completed_future, seconds
-from ringfence._types import Arguments
+from ringfence._types import Arguments, Mark
 
 # A device receive needs to know its sender, so each device send is announced by an empty host
 # message. PyTorch's tags have 32 bits.
@@ -100,7 +100,7 @@ class Cuda:
         in_use = tensors if packed is calls else tensors + tensors_of(packed)
         in_use = in_use + [call[3] for call in calls if type(call[3]) is Tensor]
 
-        def enqueue(stream: int) -> int | None:
+        def enqueue(stream: int) -> Mark | None:
             mark = self.handle.enqueue(packed, stream)
             if copies:
                 side = self._side_stream(purpose)
@@ -126,7 +126,7 @@ class Cuda:
 
     def _launch(
         self,
-        enqueue: Callable[[int], int | None],
+        enqueue: Callable[[int], Mark | None],
         results: list[Tensor],
         in_use: list[Tensor],
         blocking: bool,
@@ -142,7 +142,7 @@ class Cuda:
         origin = streams.current(side.device)
         side.follow(origin)
         mark = enqueue(side.raw)
-        work = CudaWork(self, results, in_use, origin, side, mark if purpose is None else None)
+        work = CudaWork(self, results, in_use, origin, side, mark)
         if blocking:
             # Threads that each drive a group reach the default stream in a different order on each
             # rank, and it would wait for ever. So the thread waits instead of the stream.
@@ -281,9 +281,8 @@ class CudaWork(Work):
         in_use: list[Tensor],
         origin: Stream,
         side: Stream,
-        mark: int | None,
+        mark: Mark | None,
     ) -> None:
-        """`mark` stands for collectives on a GPU on which processes take turns."""
         self._cuda, self._in_use, self._origin, self._side = cuda, in_use, origin, side
         try:
             self._done = cuda.spare_events.pop()

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
-from ringfence._torch import NAME, composed, dynamo
+from ringfence._torch import NAME, dynamo
 from ringfence._torch.engine import Engine
 from ringfence._torch.options import ASYNCHRONOUS, BLOCKING
 from ringfence._torch.process_group import engine_of
 from ringfence._torch.tensors import PLAIN, is_in_a_mode
-from ringfence._torch.work import Finished, Work
+from ringfence._torch.work import Work
 
 Group: TypeAlias = dist.ProcessGroup | None
 
@@ -45,9 +45,6 @@ def all_reduce_quantized(tensor: Tensor, group: Group) -> None:
 
 def sum_quantized(engine: Engine, input: Tensor, output: Tensor, blocks: bool = True) -> Work:
     """An `input` that is not also the `output` is replaced with what rounding lost."""
-    if _is_composed(input):
-        composed.sum_quantized(engine, input, output)
-        return Finished([output])
     opts = BLOCKING if blocks else ASYNCHRONOUS
     return engine.run("all_reduce_quantized", input, output, "sum", None, opts)
 
@@ -57,10 +54,6 @@ def _rms_norm(engine: Engine, input: Tensor, residual: Tensor, weight: Tensor, e
         engine.cuda.run_with_norm(input, residual, weight, eps)
     else:
         engine.handle.call_with_norm((input, residual, weight, eps))
-
-
-def _is_composed(tensor: Any) -> bool:
-    return getattr(tensor, "is_cuda", False)
 
 
 def _needs_operator(*tensors: Any) -> bool:

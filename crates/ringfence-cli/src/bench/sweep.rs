@@ -97,10 +97,6 @@ fn refuse_conflicts(args: &Args) -> Result<(), Stop> {
             is_variant && (library || args.pair || args.used),
             "the fused and the quantised all-reduce cannot be used with --library, --pair or --used",
         ),
-        (
-            args.collective == Collective::AllReduceQuantized && args.device != Device::Cpu,
-            "all_reduce_quantized cannot be used with --device cuda",
-        ),
         (graph && args.device != Device::Cuda, "-G needs --device cuda"),
         (
             library && args.buffers == Buffers::Shared,

@@ -63,8 +63,12 @@ impl GpuHierarchy {
             .schedule
             .as_ref()
             .map_or(CACHE_LINE, |it| Slicer::for_schedule(it.plan()).slice_bytes());
-        let most =
-            room(ranks) / if request.blocked_sides() == (false, false) { 1 } else { 2 * ranks };
+        let most = match request.blocked_sides() {
+            // Some rank may keep its errors, which then need room beside the sums.
+            _ if request.kind == CallKind::AllReduceQuantized => room(ranks) / 2,
+            (false, false) => room(ranks),
+            _ => room(ranks) / (2 * ranks),
+        };
         let rival = selection.rival_slice_bytes.unwrap_or(own);
         let common =
             (1..=most / own).rev().map(|times| times * own).find(|bytes| bytes % rival == 0);

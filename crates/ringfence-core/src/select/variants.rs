@@ -31,22 +31,13 @@ impl Selector {
         Ok(Selection { call, placement, schedule: None, built_in, rival_slice_bytes: None })
     }
 
-    /// For the barrier at which ranks compare a quantised all-reduce that the caller composes on a GPU.
-    pub fn announce(&self, request: &Request) -> Result<Selection, String> {
-        let (call, placement) = request.validate(self.topology.rank, self.topology.size())?;
-        check_sum(&call, CallKind::AllReduceQuantized)?;
-        let (call, built_in) = (Call { kind: CallKind::Barrier, ..call }, BuiltIn::Barrier);
-        Ok(Selection { call, placement, schedule: None, built_in, rival_slice_bytes: None })
-    }
-
     /// For a request whose own kind is a variant.
     #[inline(never)]
-    pub(super) fn for_variant(&self, call: Call, memory: Memory) -> Result<BuiltIn, String> {
+    pub(super) fn for_variant(&self, call: Call) -> Result<BuiltIn, String> {
         let (topology, sum) = (&*self.topology, call.plain());
         check_sum(&call, CallKind::AllReduceQuantized)?;
         let members = if topology.is_flat() { topology.size() } else { topology.hosts.len() };
         match &topology.network {
-            _ if memory == Memory::Gpu => Err("there is no GPU kernel for it".into()),
             Some(_) if members > MOST_DIRECT => {
                 Err(format!("it serves at most {MOST_DIRECT} hosts, but the group has {members}"))
             }

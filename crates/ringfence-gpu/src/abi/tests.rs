@@ -63,7 +63,8 @@ fn every_offset_and_constant_is_that_of_the_kernels() {
         Finite {
             host, address, bytes, element_bytes, first_element, mask, lowest, signs, is_input, number, call
         }
-        Norm { sums, residual, weight, rows, length, epsilon, family }
+        Norm { sums, residual, weight, rows, length, epsilon, family, unused }
+        Quantized { finished, count, sources, exact, keeps_errors, family, operands }
         Step { bytes, first, sources, destinations, extra }
         Solo {
             host, ready, gates, ticket, steps, unused, longest, work, stripe, arithmetic, program,
@@ -74,7 +75,10 @@ fn every_offset_and_constant_is_that_of_the_kernels() {
         Connection { peer, sends, first, messages, queue, proxy_slots }
         HandoffStep { from, to, bytes }
         Handoff { finished, count, steps }
-        Exchange { channels, slot_bytes, links, fifos, proxy_flags, proxy_slot_bytes, group, connections, messages }
+        Exchange {
+            channels, slot_bytes, send_part, unused, links, fifos, proxy_flags, proxy_slot_bytes, group,
+            connections, messages
+        }
     };
     facts.extend(constants![
         MAX_RANKS, MAX_BLOCKS, MAX_CHANNELS, CONNECTIONS, BATCH_STEPS, BATCH_OPERANDS, FIFO_SLOTS,
@@ -82,6 +86,7 @@ fn every_offset_and_constant_is_that_of_the_kernels() {
         INBOX_BYTES => "sizeof(Inbox)", LINK_BYTES => "sizeof(Link)", LOCAL_BYTES => "offsetof(Local, finished)",
         LINES_BYTES => "4 * ONE_SHOT_TURNS * MAX_THREADS * sizeof(Line)",
         HANDOFF_STEPS, ringfence_core::PARTIAL_SUMS => "PARTIAL_SUMS",
+        ringfence_core::QUANTIZED_GROUP => "QUANTIZED_GROUP",
         Report::CALLS => "CALLS", Report::LENGTHS => "LENGTHS", Report::REPLAYS => "REPLAYS",
         Report::NOT_FINITE => "NOT_FINITE"
     ]);
@@ -89,6 +94,7 @@ fn every_offset_and_constant_is_that_of_the_kernels() {
         variants!(Family: Int8, Int16, Int32, Int64, Float8, Float16, Bfloat16, Float32, Float64),
     );
     facts.extend(variants!(Operator: Sum, Product, Min, Max, And, Or, Xor));
+    facts.extend(variants!(SendPart: Whole, Start, End));
     facts.extend(variants!(Extra: Plain, Divide, Scale));
 
     let mut source = ["#include <cstddef>\n", include_str!("../../kernels/abi.cuh")].concat();
@@ -107,6 +113,7 @@ fn the_committed_kernels_take_arguments_of_our_sizes() {
         ("collective", size_of::<Collective>()),
         ("find_not_finite", size_of::<Finite>()),
         ("normalize_rows", size_of::<Norm>()),
+        ("move_quantized", size_of::<Quantized>()),
         ("solo", size_of::<Solo>()),
         ("exchange", size_of::<Exchange>()),
         ("handoff", size_of::<Handoff>()),

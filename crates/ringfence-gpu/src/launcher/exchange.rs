@@ -1,8 +1,8 @@
 //! Sends and receives.
 //!
 //! Between ranks of one host they go from GPU to GPU, and to other hosts through the proxy. One kernel
-//! serves both kinds, so that a group's messages progress together. On the `gated` path that kernel
-//! costs a time slice. There short messages go through the proxy too, and need no kernel.
+//! serves both kinds, so that a group's messages progress together. Where processes take turns on
+//! the GPU that kernel costs a time slice, which [`super::taking_turns`] avoids where it can.
 
 use std::collections::HashMap;
 
@@ -10,26 +10,33 @@ use ringfence_core::agreement::types_agree;
 use ringfence_core::{Call, CallKind, DataType, Error, ErrorKind, Request, Result};
 
 use super::Launcher;
-use super::handoff::Handoff;
-use crate::abi::{self, CHANNEL_BYTES, CONNECTIONS, FIFO_SLOTS, HandoffStep};
+use crate::abi::{self, CHANNEL_BYTES, CONNECTIONS, FIFO_SLOTS, SendPart};
 use crate::buffers::Buffers;
 use crate::order::{CallStream, connection_queue};
-use crate::proxy::Header;
+use crate::proxy::{Header, Purpose};
 use crate::resources::Path;
 
 #[derive(Clone, Copy)]
-struct Message {
+pub(super) struct Message {
     /// Its place in the group, equal at both ends: how many earlier messages use its connection, and
     /// then how far its receiver's rank is from its sender's.
     turn: (usize, usize),
-    connection: abi::Connection,
-    transfer: abi::Message,
+    pub connection: abi::Connection,
+    pub transfer: abi::Message,
+    /// `None` if it goes from GPU to GPU.
+    pub through_proxy: Option<Purpose>,
+    /// Whether its FIFOs cannot hold all of it.
+    pub awaits_receiver: bool,
 }
 
 impl Message {
+    pub fn sends(&self) -> bool {
+        self.connection.sends == 1
+    }
+
     /// Equal for the messages that one row of a kernel's blocks serves. Sends sort first.
     fn row(&self) -> (bool, u32, u64) {
-        (self.connection.sends == 0, self.connection.queue, self.connection.proxy_slots)
+        (!self.sends(), self.connection.queue, self.connection.proxy_slots)
     }
 }
 
@@ -81,28 +88,37 @@ impl Launcher {
                 kind: call.fingerprint()[0] as u32,
                 accepted_types: accepted.fold(0, |all, &sent| all | 1 << sent as u32),
             },
+            through_proxy: None,
+            awaits_receiver: false,
         };
+        let room = u64::from(self.channels(&message)) * FIFO_SLOTS * self.gpu.layout.slot_bytes;
+        message.awaits_receiver = piece.bytes > room;
 
         let mut local_peer = self.gpu.control.index_of(peer);
         if local_peer.is_none() || self.gpu.path == Path::Gated {
             // Even a long message sends its header this way, in case the other end expects a short one.
-            let (proxy, mut proxied) = (self.proxy()?, message);
+            let proxy = self.proxy()?;
             local_peer = local_peer.filter(|_| piece.bytes > FIFO_SLOTS * proxy.message_slot_bytes);
-            let header =
-                Header { bytes: piece.bytes, dtype: call.dtype, has_data: local_peer.is_none() };
-            (proxied.transfer.offer, proxied.transfer.bytes) =
-                (header.word(), if header.has_data { piece.bytes } else { 0 });
-            proxied.connection.proxy_slots = proxy.message_slots(peer, sends)?;
-            proxy.expect(stream)?;
-            group.all.push(proxied);
+            let purposes: &[Purpose] = match (local_peer, message.awaits_receiver) {
+                (None, _) => &[Purpose::Data],
+                (_, false) => &[Purpose::Announcement],
+                (_, true) => &[Purpose::Announcement, Purpose::Reply],
+            };
+            for &purpose in purposes {
+                let mut proxied = Message { through_proxy: Some(purpose), ..message };
+                proxied.transfer.offer =
+                    Header { bytes: piece.bytes, dtype: call.dtype, purpose }.word();
+                proxied.transfer.bytes = if purpose == Purpose::Data { piece.bytes } else { 0 };
+                proxied.connection.proxy_slots = proxy.message_slots(peer, sends)?;
+                proxy.expect(stream)?;
+                group.all.push(proxied);
+            }
         }
         if let Some(peer) = local_peer {
-            // A message that fits in the FIFOs is sent without waiting for its receiver.
-            let room = u64::from(self.channels(&message)) * FIFO_SLOTS * self.gpu.layout.slot_bytes;
             let allocation = buffers
                 .input
                 .allocation(0)
-                .filter(|_| piece.bytes > room && self.gpu.limits.shares_buffers);
+                .filter(|_| message.awaits_receiver && self.gpu.limits.shares_buffers);
             let slot = allocation.and_then(|allocation| self.sharing.export(allocation));
             message.transfer.offer =
                 slot.and_then(|slot| self.sharing.offer(slot, piece.address, peer)).unwrap_or(0);
@@ -150,78 +166,34 @@ impl Launcher {
             queues.iter().try_for_each(|&queue| self.order.begin(queue, stream))?;
             // SAFETY: the caller's promise.
             unsafe {
-                match self.without_kernel(now, queues.len(), stream) {
-                    Some(mut handoff) => {
-                        handoff.flush_without_kernel(&self.gpu, &mut self.order, &queues)?
-                    }
-                    None => self.launch_exchange(now, stream)?,
+                match self.can_take_turns(now, queues.len()) {
+                    true => self.exchange_taking_turns(now, &queues, stream)?,
+                    false => self.launch_exchange(now, SendPart::Whole, stream)?,
                 }
             }
+            let direct = now.iter().filter(|message| message.through_proxy.is_none());
+            self.sent_ahead +=
+                direct.map(|message| if message.sends() { 1 } else { -1 }).sum::<i64>();
             queues.iter().try_for_each(|&queue| self.order.end(queue, stream))?;
             rest = later;
         }
         Ok(())
     }
 
-    /// The messages as steps of the stream itself, where a kernel would cost a time slice. Those run in
-    /// one order. So there must be only one connection, or every post must come before the first wait.
-    fn without_kernel(
-        &self,
+    /// # Safety
+    /// As for `exchange`.
+    pub(super) unsafe fn launch_exchange(
+        &mut self,
         messages: &[Message],
-        connections: usize,
+        send_part: SendPart,
         stream: CallStream,
-    ) -> Option<Handoff> {
-        let proxy = self.proxy.as_ref().filter(|_| self.gpu.takes_turns)?;
-        let (room, mut handoff) = (proxy.message_slot_bytes, Handoff::new(stream));
-        let pieces = |message: &Message| message.transfer.bytes.div_ceil(room).max(1);
-        let is_served = |message: &Message| {
-            message.connection.proxy_slots != 0
-                && (connections == 1
-                    || connections == messages.len() && pieces(message) <= FIFO_SLOTS)
-        };
-        messages.iter().all(is_served).then_some(())?;
-        let mut step = |Message { connection, transfer, .. }: &Message, piece: u64, posts: bool| {
-            let (slot, bytes) = (piece % FIFO_SLOTS, (transfer.bytes - piece * room).min(room));
-            let (callers, pinned) =
-                (transfer.address + piece * room, connection.proxy_slots + slot * room);
-            let flags = proxy.flags(connection.queue as usize, slot as usize);
-            if posts {
-                handoff.copy((connection.sends == 1).then_some(HandoffStep {
-                    from: callers,
-                    to: pinned,
-                    bytes,
-                }));
-                handoff.post(flags, transfer.offer);
-            } else {
-                handoff.wait(flags);
-                handoff.copy((connection.sends == 0).then_some(HandoffStep {
-                    from: pinned,
-                    to: callers,
-                    bytes,
-                }));
-            }
-        };
-        for together in messages.chunks(if connections == 1 { 1 } else { connections }) {
-            for message in together {
-                (0..pieces(message).min(FIFO_SLOTS)).for_each(|piece| step(message, piece, true));
-            }
-            for message in together {
-                for piece in 0..pieces(message) {
-                    step(message, piece, false);
-                    if piece + FIFO_SLOTS < pieces(message) {
-                        step(message, piece + FIFO_SLOTS, true);
-                    }
-                }
-            }
-        }
-        Some(handoff)
-    }
-
-    unsafe fn launch_exchange(&mut self, messages: &[Message], stream: CallStream) -> Result<()> {
+    ) -> Result<()> {
         let (gpu, layout, proxy) = (&self.gpu, &self.gpu.layout, self.proxy.as_ref());
         let mut launch = abi::Exchange {
             channels: layout.channels,
             slot_bytes: layout.slot_bytes as u32,
+            send_part,
+            unused: 0,
             links: layout.links,
             fifos: layout.fifos,
             proxy_flags: proxy.map_or(0, |proxy| proxy.flags(0, 0)),

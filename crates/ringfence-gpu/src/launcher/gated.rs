@@ -133,7 +133,7 @@ impl Launcher {
             }
             blocks.push([buffers.input.block(block), buffers.output.block(block)]);
         }
-        write(&entry.call, call.fingerprint());
+        write(&entry.call, job.compared.fingerprint());
         entry.captured.store(job.stream.is_captured().into(), Relaxed);
         let slice_bytes = (!offers).then(|| slice_bytes(gpu, job));
         entry.slice_bytes.store(slice_bytes.unwrap_or(0), Relaxed);

@@ -74,8 +74,7 @@ impl Handoff {
             return unsafe { self.flush_without_kernel(gpu, order, &[COLLECTIVES]) };
         }
         for (steps, blocks) in self.launches.drain(..) {
-            let finished =
-                if self.stream.is_captured() { 0 } else { order.count_address(COLLECTIVES) };
+            let finished = order.counter(COLLECTIVES, self.stream);
             let mut launch =
                 abi::Handoff { finished, count: steps.len() as u64, ..Default::default() };
             launch.steps[..steps.len()].copy_from_slice(&steps);

@@ -4,23 +4,23 @@
 //! host are kernels. A step between hosts becomes a copy to a slot of pinned memory and a post to the
 //! proxy, and later a wait and a copy back. Other slices' kernels run in between.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ringfence_core::hierarchy::{GpuHierarchy, Phases, Pipeline, SLICES_IN_FLIGHT, Step};
 use ringfence_core::select::BuiltIn;
 use ringfence_core::topology::Subgroup;
-use ringfence_core::{Blocks, CallKind, ErrorKind, Premultiply, Request, Result, Selection, Span};
+use ringfence_core::{
+    Blocks, Call, CallKind, ErrorKind, Premultiply, Request, Result, Selection, Span,
+};
 use smallvec::SmallVec;
 
 use super::handoff::Handoff;
 use super::{Context, Launcher};
-use crate::DeviceBuffer;
 use crate::abi::HandoffStep;
 use crate::deadline::back_off;
+use crate::monitor::VERDICT_TIME;
 use crate::order::COLLECTIVES;
-
-/// How long a mismatch seen within the host waits for the proxies, which compare all ranks' whole calls.
-const VERDICT_TIME: Duration = Duration::from_secs(5);
+use crate::proxy::COMPARISON_SLOT;
 
 type Copies = SmallVec<[HandoffStep; 2]>;
 
@@ -49,16 +49,16 @@ impl Launcher {
                 self.take_back(handoff, 0, uploads)?;
                 return handoff.flush(&self.gpu, &mut self.order);
             }
-            // All ranks compare the whole call first, since two that differ may have like steps.
-
+            // The proxies compare the whole call before any step of theirs, since two calls that differ
+            // may have like steps. The host's own first steps run meanwhile.
             let proxy = self.proxy()?;
             let ticket =
                 proxy.ticket(request.clone(), [part(BuiltIn::Barrier), None], context.stream)?;
-            handoff.post(proxy.flags(COLLECTIVES, 0), ticket);
-            handoff.wait(proxy.flags(COLLECTIVES, 0));
+            let compared = proxy.flags(COLLECTIVES, COMPARISON_SLOT);
+            handoff.post(compared, ticket);
 
-            let (mut pipeline, space) =
-                (Pipeline::new(hierarchy.slices()), self.workspace(hierarchy.space_bytes())?);
+            let mut pipeline = Pipeline::new(hierarchy.slices());
+            let space: [_; SLICES_IN_FLIGHT] = self.workspace(hierarchy.space_bytes())?;
             let mut slices: [(Phases, Option<Copies>); SLICES_IN_FLIGHT] = Default::default();
             while let Some((phase, index)) =
                 (0..3).rev().find_map(|phase| Some((phase, pipeline.due(phase)?)))
@@ -67,6 +67,9 @@ impl Launcher {
                 let (phases, uploads) = &mut slices[slot];
                 if phase == 0 {
                     hierarchy.phases(&topology, request, index, space[slot], phases);
+                }
+                if (phase, index) == (2, 0) {
+                    handoff.wait(compared);
                 }
                 if let Some(uploads) = uploads.take() {
                     self.take_back(handoff, slot, uploads)?;
@@ -86,7 +89,7 @@ impl Launcher {
                         }
                         Step::Run(Subgroup::Host, ref step) => {
                             handoff.flush(&self.gpu, &mut self.order)?;
-                            self.run_step_on_host(step, context)?;
+                            self.run_step_on_host(step, &selection.call, context)?;
                         }
                         Step::Run(subgroup, ref step) => {
                             let parts = [None, part(BuiltIn::Step(subgroup))];
@@ -102,10 +105,15 @@ impl Launcher {
         }
     }
 
-    unsafe fn run_step_on_host(&mut self, step: &Request, context: Context<'_>) -> Result<()> {
+    unsafe fn run_step_on_host(
+        &mut self,
+        step: &Request,
+        whole: &Call,
+        context: Context<'_>,
+    ) -> Result<()> {
         let selection = Selection::for_step(&self.topology, Subgroup::Host, step)?;
         // SAFETY: the promise on this block.
-        let enqueued = unsafe { self.run_on_host(step, &selection, context) };
+        let enqueued = unsafe { self.run_on_host(step, &selection, whole, context) };
         let began = Instant::now();
         while enqueued.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch)
             && self.gpu.control.peers.failure().is_none()
@@ -140,16 +148,6 @@ impl Launcher {
         handoff.copy(uploads);
         Ok(())
     }
-
-    /// Device memory for each slice in flight. A shorter one is kept, since a graph may use it.
-    fn workspace(&mut self, bytes: usize) -> Result<[usize; SLICES_IN_FLIGHT]> {
-        let bytes = if bytes == 0 { 0 } else { bytes.next_power_of_two().max(1 << 20) };
-        if self.workspaces.last().map_or(0, DeviceBuffer::bytes) < SLICES_IN_FLIGHT * bytes {
-            self.workspaces.push(DeviceBuffer::new(&self.gpu.device, SLICES_IN_FLIGHT * bytes)?);
-        }
-        let start = self.workspaces.last().map_or(0, DeviceBuffer::address);
-        Ok(std::array::from_fn(|slot| start + slot * bytes))
-    }
 }
 
 fn as_copy(step: &Step) -> Option<HandoffStep> {
@@ -173,7 +171,7 @@ fn pin(request: &Request, member: usize, mut next: usize) -> (Request, Copies, C
     let (has_input, has_output) = (request.has_input(member), request.has_output(member));
     let input = place_all(&request.input, has_input);
     let output = match request.blocked_sides() {
-        (false, false) if has_input && has_output => input.clone(),
+        (false, false) if has_input && has_output && !request.keeps_errors() => input.clone(),
         _ => place_all(&request.output, has_output),
     };
     let copy = |(from, to): (&Span, &Span)| HandoffStep {
@@ -185,6 +183,9 @@ fn pin(request: &Request, member: usize, mut next: usize) -> (Request, Copies, C
     // The root of a broadcast in place has its result already.
     if !(request.kind == CallKind::Broadcast && has_input && request.input == request.output) {
         uploads.extend(output.spans().iter().zip(request.output.spans()).map(copy));
+    }
+    if request.keeps_errors() {
+        uploads.push(copy((&input.first(), &request.input.first())));
     }
     let mut premultiply = request.premultiply.filter(|_| request.kind.reduces());
     if let Some(Premultiply::At(address)) = &mut premultiply {

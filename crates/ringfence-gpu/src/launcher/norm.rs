@@ -3,12 +3,14 @@
 use ringfence_core::{Norm, Request, Result, Span};
 
 use super::Launcher;
+use super::spinning::starts_early;
 use crate::abi::{self, Arithmetic};
 use crate::buffers::{self, Piece};
 use crate::order::CallStream;
+use crate::resources::Path;
 
 /// Past this many blocks on each multiprocessor, a block takes several rows.
-const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 impl Launcher {
     /// # Safety
@@ -34,14 +36,19 @@ impl Launcher {
             residual: checked("residual", norm.residual)?,
             weight: checked("weight", norm.weight)?,
             rows: (norm.residual.count / norm.weight.count) as u64,
-            length: norm.weight.count as u64,
+            length: norm.weight.count as u32,
             epsilon: norm.epsilon,
             family: Arithmetic::of(request, 1, false).family,
+            unused: 0,
         };
         enqueue_sum(self)?;
         let most = BLOCKS_PER_MULTIPROCESSOR * self.gpu.layout.multiprocessors;
         let blocks = argument.rows.clamp(1, most.into()) as u32;
+        // Only behind a kernel of ours, which is known to leave the residual alone.
+        let early = self.gpu.path != Path::Gated
+            && self.topology.network.is_none()
+            && starts_early(&self.gpu, Piece::of(norm.residual, request.dtype).bytes);
         // SAFETY: the buffers were checked, and the caller keeps them for the stream.
-        Ok(unsafe { self.gpu.kernels.norm.launch([blocks, 1], &argument, stream) }?)
+        Ok(unsafe { self.gpu.kernels.norm.start([blocks, 1], &argument, stream, early) }?)
     }
 }

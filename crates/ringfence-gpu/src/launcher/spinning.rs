@@ -37,7 +37,7 @@ impl Launcher {
         let (call, layout, bytes) = (&selection.call, &gpu.layout, job.block_bytes());
         let mut launch = abi::Collective {
             start: [gpu.group.host.local, gpu.group.arenas[gpu.rank()]],
-            call: call.fingerprint(),
+            call: job.compared.fingerprint(),
             varied: (call.kind == CallKind::AllToAllV).into(),
             inboxes: layout.inboxes as u32,
             lines: layout.lines,
@@ -88,11 +88,17 @@ impl Launcher {
                     offer_to_all(&mut launch, &tuned.touched, job, &mut self.sharing).into();
             }
         }
-        let early = call.longer_bytes(gpu.ranks()) <= EARLY_START_BYTES / gpu.ranks() as u64;
+        let early = starts_early(gpu, call.longer_bytes(gpu.ranks()));
         // SAFETY: the launch names only the communicator's memory and the job's buffers.
         unsafe { gpu.kernels.collective.start([blocks, 1], &launch, job.stream, early)? };
         Ok(blocks)
     }
+}
+
+/// Whether a kernel on so many bytes should start before its predecessor has ended.
+#[inline]
+pub(super) fn starts_early(gpu: &Resources, bytes: u64) -> bool {
+    bytes <= EARLY_START_BYTES / gpu.ranks() as u64
 }
 
 /// The number of blocks, which depends only on what ranks agree on.

@@ -28,19 +28,35 @@ const MOST_HELD_BYTES: usize = 16 << 20;
 pub(crate) struct Header {
     pub bytes: u64,
     pub dtype: DataType,
-    /// False where the data goes from GPU to GPU, and the proxies only compare headers.
-    pub has_data: bool,
+    pub purpose: Purpose,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Data = 1,
+    /// The data goes from GPU to GPU, and the proxies only compare headers.
+    Announcement,
+    /// Follows an announcement, and goes the other way: the sender need wait no longer to run its kernel.
+    Reply,
+}
+
+/// Keeps replies apart from the messages of the opposite connection.
+const REPLY_TAG: u64 = 1;
 
 impl Header {
     /// Never 0.
     pub fn word(self) -> u64 {
-        self.bytes << 10 | (self.dtype as u64) << 2 | u64::from(self.has_data) << 1 | 1
+        self.bytes << 10 | (self.dtype as u64) << 2 | self.purpose as u64
     }
 
     fn from_word(word: u64) -> Self {
         let dtype = DataType::ALL.get((word >> 2) as u8 as usize).copied().unwrap_or(DataType::U8);
-        Self { bytes: word >> 10, dtype, has_data: word & 2 != 0 }
+        let purpose = match word % 4 {
+            1 => Purpose::Data,
+            2 => Purpose::Announcement,
+            _ => Purpose::Reply,
+        };
+        Self { bytes: word >> 10, dtype, purpose }
     }
 }
 
@@ -136,14 +152,22 @@ impl MessageProxy {
             return false;
         };
         let (mut span, mut transfer) = (Span::default(), Transfer::Slot(slot));
-        if state.compared.is_none() {
+        let is_reply = header.purpose == Purpose::Reply;
+        if is_reply {
+            flags.accept();
+            self.shared.expected.fetch_sub(1, Relaxed);
+            if !sends {
+                transfer = Transfer::Held(Vec::new());
+                self.copied.push((queue, slot));
+            }
+        } else if state.compared.is_none() {
             let word = header.word().to_le_bytes().to_vec();
             state.compared = Some(sends);
             transfer = if sends { Transfer::Held(word) } else { Transfer::Header(header, word) };
             self.shared.expected.fetch_sub(1, Relaxed);
         } else {
             flags.accept();
-            let left = if header.has_data {
+            let left = if header.purpose == Purpose::Data {
                 header.bytes.saturating_sub(state.piece * self.slot_bytes)
             } else {
                 0
@@ -168,12 +192,13 @@ impl MessageProxy {
             span = Span::new(bytes.as_mut_ptr(), bytes.len());
             state.held_bytes += if sends { bytes.len() } else { 0 };
         }
-        let kind = if sends { CallKind::Send } else { CallKind::Receive };
+        let kind = if sends != is_reply { CallKind::Send } else { CallKind::Receive };
         let request = Request::new(kind, DataType::U8, Blocks::Whole(span), Blocks::Whole(span));
         (self.tickets, state.in_flight) = (self.tickets + 1, state.in_flight + 1);
         self.transfers.insert(self.tickets, (index, transfer));
+        let tag = if is_reply { REPLY_TAG } else { 0 };
         // SAFETY: the bytes are a slot's or a vector's, and either stays ours until the delivery.
-        unsafe { transport.post(self.tickets, &Request { peer: Some(peer), ..request }) };
+        unsafe { transport.post(self.tickets, &Request { peer: Some(peer), tag, ..request }) };
         true
     }
 

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use ringfence_core::hierarchy::SLICES_IN_FLIGHT;
 use ringfence_core::watchdog::{Watchdog, judge};
 use ringfence_core::{Error, Progress, Result, Stall};
 use ringfence_sys::now;
 
+use super::COMPARISON_SLOT;
 use super::messages::MessageProxy;
 use super::shared::{ProxyTransport, Shared, Task};
 use crate::control::ControlRegion;
@@ -114,7 +114,7 @@ impl Worker {
     fn next_task(&self) -> Option<(u64, Option<usize>)> {
         let shared = &*self.shared;
         let post = |slot| Some((shared.flags(COLLECTIVES, slot).peek()?, Some(slot)));
-        let posts = || (0..SLICES_IN_FLIGHT).filter_map(post);
+        let posts = || (0..=COMPARISON_SLOT).filter_map(post);
         // The second look sees every post from before the one that the first look saw.
         posts().next().and_then(|_| posts().min()).or_else(|| {
             // Without graphs, tasks come in the order of their tickets. So the next can be compared

@@ -133,11 +133,20 @@ fn term<T: Float>(rank: usize, ranks: usize, at: usize) -> T {
 }
 
 fn check_quantized<T: Float>(world: &Communicator, count: usize) {
+    check_quantized_by::<T>(world, count, |input, output| quantized(world, input, output));
+}
+
+/// `quantized` stands for the function of that name.
+pub fn check_quantized_by<T: Float>(
+    world: &Communicator,
+    count: usize,
+    quantized: impl Fn(&mut [T], Option<&mut [T]>) -> Result<()>,
+) {
     let ranks = world.size();
     let mut errors = Vec::from_iter((0..count).map(|at| term::<T>(world.rank(), ranks, at)));
     let [mut in_place, mut sums] = [errors.clone(), vec![T::of(7.0); count]];
-    quantized(world, &mut in_place, None).unwrap();
-    quantized(world, &mut errors, Some(&mut sums)).unwrap();
+    quantized(&mut in_place, None).unwrap();
+    quantized(&mut errors, Some(&mut sums)).unwrap();
     assert!(bits(&in_place) == bits(&sums));
     assert_same_on_all_ranks(world, &sums);
     let mut lost = Vec::from_iter(errors.iter().map(|error| error.wide()));

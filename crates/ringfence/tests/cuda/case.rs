@@ -115,6 +115,9 @@ impl Case {
     }
 }
 
+/// A send or a receive, its peer, and its bytes.
+pub type Message = (CallKind, usize, usize);
+
 /// Memory that all of a suite's cases use, so that peers come to map it.
 pub struct Bench<'a> {
     rank: &'a Rank,
@@ -157,26 +160,33 @@ impl<'a> Bench<'a> {
     pub fn check(&self, group: &Communicator, case: Case) {
         self.compare(group, case.dtype, case.pinned_rank == Some(group.rank()), &case, |base| {
             let (request, bytes) = case.request(base, group.rank(), group.size());
-            (vec![request], bytes)
+            (vec![vec![request]], bytes)
         });
     }
 
     /// Messages of these lengths to and from every rank, this one included, as one group.
     pub fn check_messages(&self, group: &Communicator, lengths: &[usize]) {
-        self.compare(group, DataType::U8, false, &lengths, |base| {
-            let (mut requests, mut used) = (Vec::new(), 0);
-            for kind in [CallKind::Receive, CallKind::Send] {
-                for (peer, &count) in (0..group.size())
-                    .flat_map(|peer| lengths.iter().map(move |count| (peer, count)))
-                {
-                    let buffer = Blocks::Whole(Span { address: base + used, count });
-                    requests.push(Request {
-                        peer: Some(peer),
-                        ..Request::new(kind, DataType::U8, buffer.clone(), buffer)
-                    });
-                    used += count + 16;
+        let with_all = |kind| {
+            let with = move |peer| lengths.iter().map(move |&count| (kind, peer, count));
+            (0..group.size()).flat_map(with)
+        };
+        let all = Vec::from_iter(with_all(CallKind::Receive).chain(with_all(CallKind::Send)));
+        self.check_groups(group, &[&all]);
+    }
+
+    /// Groups of messages, one after another.
+    pub fn check_groups(&self, group: &Communicator, groups: &[&[Message]]) {
+        self.compare(group, DataType::U8, false, &groups, |base| {
+            let mut used = 0;
+            let mut request = |&(kind, peer, count): &Message| {
+                let buffer = Blocks::Whole(Span { address: base + used, count });
+                used += count + 16;
+                Request {
+                    peer: Some(peer),
+                    ..Request::new(kind, DataType::U8, buffer.clone(), buffer)
                 }
-            }
+            };
+            let requests = groups.iter().map(|it| it.iter().map(&mut request).collect()).collect();
             (requests, used)
         });
     }
@@ -187,7 +197,7 @@ impl<'a> Bench<'a> {
         dtype: DataType,
         pinned: bool,
         what: &dyn std::fmt::Debug,
-        build: impl Fn(usize) -> (Vec<Request>, usize),
+        build: impl Fn(usize) -> (Vec<Vec<Request>>, usize),
     ) {
         let (stream, bytes) = (&self.rank.stream, build(0).1);
         assert!(bytes <= self.device.bytes(), "{what:?} needs {bytes} bytes");
@@ -195,24 +205,28 @@ impl<'a> Bench<'a> {
             &self.noise[self.cases.replace(self.cases.get() + 1) * 131 % NOISE_PERIOD..][..bytes];
         let (mut expected, mut actual) = (start.to_vec(), vec![0; bytes]);
         let fail = |error| panic!("{what:?} on {} ranks: {error}", group.size());
+        let enqueue = |base| {
+            // SAFETY: as below.
+            let one = |calls: &Vec<_>| unsafe { group.enqueue(calls, stream.handle()) };
+            build(base).0.iter().try_for_each(one).unwrap_or_else(fail)
+        };
         // SAFETY: each memory has `bytes`, and is left alone until its calls have ended.
         unsafe {
             let requests = build(expected.as_mut_ptr().expose_provenance()).0;
-            let works: Vec<_> =
-                requests.into_iter().map(|request| group.start(request).unwrap()).collect();
+            let works: Vec<_> = requests
+                .into_iter()
+                .flatten()
+                .map(|request| group.start(request).unwrap())
+                .collect();
             works.iter().for_each(|work| work.wait(None).map(drop).unwrap_or_else(fail));
             if pinned {
                 self.pinned.as_ptr().copy_from(start.as_ptr(), bytes);
-                group
-                    .enqueue(&build(self.pinned.as_ptr().addr()).0, stream.handle())
-                    .unwrap_or_else(fail);
+                enqueue(self.pinned.as_ptr().addr());
                 stream.synchronize().unwrap_or_else(fail);
                 self.pinned.as_ptr().copy_to(actual.as_mut_ptr(), bytes);
             } else {
                 self.device.upload(0, start, stream).unwrap_or_else(fail);
-                group
-                    .enqueue(&build(self.device.address()).0, stream.handle())
-                    .unwrap_or_else(fail);
+                enqueue(self.device.address());
                 self.device.download(0, &mut actual, stream).unwrap_or_else(fail);
             }
         }

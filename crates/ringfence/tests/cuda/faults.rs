@@ -35,8 +35,9 @@ fn expect_health(me: &Rank, group: &Communicator) {
 }
 
 fn mismatches(me: &Rank) {
-    // The last pair differs in its number of blocks and in its algorithm.
-    for (usual, odd) in [(1000, 1234), (10, 900_000)] {
+    // The second pair differs in its number of blocks and in its algorithm. Across hosts, the
+    // kernels of the third meet before the proxies have compared the calls.
+    for (usual, odd) in [(1000, 1234), (10, 900_000), (100_000, 100_001)] {
         let (group, data) = (me.everyone(), me.filled(if me.rank() == 1 { odd } else { usual }, 1));
         let began = Instant::now();
         // Calls that queue up behind the bad one must drain too.

@@ -18,6 +18,7 @@ mod memory;
 mod norm;
 mod on_stream;
 mod placement;
+mod quantized;
 #[path = "../../../ringfence-gpu/stand-in/mod.rs"]
 mod stand_in;
 mod suites;
@@ -80,6 +81,11 @@ mod taking_turns {
 
     paths!(gated: "gated", staged: "gated,staged", general: "gated,general");
     hosts!(Job::on_hosts);
+
+    #[test]
+    fn long_messages_arrive_however_their_ends_are_grouped() {
+        Job::new(3).forcing("gated").run(suites::grouped_messages);
+    }
 
     #[test]
     fn every_type_and_operator_gives_the_bits_of_the_host() {

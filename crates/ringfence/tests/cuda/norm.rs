@@ -5,7 +5,7 @@ use ringfence::raw::{Blocks, CallKind, Norm, Request, Span};
 use ringfence::{Communicator, ErrorKind, Result};
 use ringfence_gpu::DeviceBuffer;
 
-use crate::job::{Job, Rank};
+use crate::job::{Job, Rank, on_real_gpu};
 use crate::variants::{Float, noise, rms_norm};
 
 const EPSILON: f32 = 1e-3;
@@ -22,7 +22,7 @@ fn bytes<T: Float>(values: &[T]) -> &[u8] {
 }
 
 /// With a guard on either side, which the call must leave alone.
-fn guarded<T: Float>(values: &[T], shift: usize) -> Vec<u8> {
+pub fn guarded<T: Float>(values: &[T], shift: usize) -> Vec<u8> {
     [&vec![0xa5; shift * size_of::<T>()], bytes(values), &[0xa5; 16]].concat()
 }
 
@@ -97,6 +97,7 @@ fn cases(me: &Rank) {
     compare::<bf16>(me, &group, [5, 20_000, 0, 0]);
     compare::<f32>(me, &group, [3, 9001, 0, 2]);
     compare::<f16>(me, &group, [600, 8, 0, 0]);
+    compare::<bf16>(me, &group, [if on_real_gpu() { 500 } else { 20 }, 8192, 0, 3]);
     assert_eq!(group.failure(), None);
 
     let error = failure(me, |_| 2.0);

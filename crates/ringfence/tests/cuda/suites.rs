@@ -8,7 +8,7 @@ use ringfence::{Communicator, DataType, Options, ReduceOp};
 use ringfence_gpu::Stream;
 use ringfence_plan::Schedule;
 
-use crate::case::{Bench, Case, Form, Scale};
+use crate::case::{Bench, Case, Form, Message, Scale};
 use crate::job::{Rank, on_real_gpu, project, sum};
 
 const FORMS: [Form; 5] = [Form::OutOfPlace, Form::InPlace, Form::Mixed, Form::Listed, Form::Uneven];
@@ -68,6 +68,57 @@ pub fn long_calls(me: &Rank) {
     bench.check_messages(&group, &[0, 1, 4097, 100_000, 16, 7_000_000]);
     // More than one kernel holds.
     bench.check_messages(&group, &[48; 23]);
+}
+
+/// An end may run one kernel for its group, or let its stream wait. Neither may hold up the other.
+pub fn grouped_messages(me: &Rank) {
+    use CallKind::{Receive, Send};
+    // Through the proxy, through FIFOs that hold one and not two, and straight from the sender's buffer.
+    const S: usize = 300_000;
+    const M: usize = 4_000_004;
+    const L: usize = 6_000_000;
+    // Each case has each rank's groups.
+    let cases: [[&[&[Message]]; 3]; 7] = [
+        [
+            &[&[(Send, 1, L)], &[(Send, 1, M)], &[(Send, 1, M)]],
+            &[&[(Receive, 0, L)], &[(Receive, 0, M)], &[(Receive, 0, M)]],
+            &[],
+        ],
+        [
+            &[&[(Send, 1, L), (Receive, 2, L)]],
+            &[&[(Send, 2, L), (Receive, 0, L)]],
+            &[&[(Send, 0, L), (Receive, 1, L)]],
+        ],
+        [
+            &[&[(Send, 1, M), (Receive, 2, S)]],
+            &[&[(Send, 2, L), (Receive, 0, M)]],
+            &[&[(Send, 0, S), (Receive, 1, L)]],
+        ],
+        // Each message waits for the one before it, and rank 0 has the first and the last.
+        [
+            &[&[(Send, 1, L), (Receive, 2, L)]],
+            &[&[(Receive, 0, L)], &[(Send, 2, L)]],
+            &[&[(Receive, 1, L)], &[(Send, 0, L)]],
+        ],
+        [
+            &[&[(Receive, 1, L), (Receive, 2, L)]],
+            &[&[(Receive, 2, S)], &[(Send, 0, L)]],
+            &[&[(Send, 0, L)], &[(Send, 1, S)]],
+        ],
+        [&[&[(Send, 0, L), (Receive, 0, L)]], &[&[(Send, 1, M), (Receive, 1, M)]], &[]],
+        // Both run one message ahead.
+        [
+            &[&[(Send, 1, M)], &[(Send, 1, M), (Receive, 1, M)], &[(Receive, 1, M)]],
+            &[&[(Send, 0, M)], &[(Send, 0, M), (Receive, 0, M)], &[(Receive, 0, M)]],
+            &[],
+        ],
+    ];
+    // A new buffer is sent through the FIFOs until the peers have mapped it.
+    let (bench, group) = (Bench::new(me, 24 << 20), me.everyone());
+    for groups in cases.iter().rev().chain(&cases) {
+        bench.check_groups(&group, groups[me.rank()]);
+        me.world.barrier().unwrap();
+    }
 }
 
 /// Several slices of each kind of hierarchy, in types and operators whose bits show the order of folds.
