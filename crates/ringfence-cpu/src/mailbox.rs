@@ -19,6 +19,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const HEADER_BYTES: usize = size_of::<Header>();
 /// Reads or writes on one stream in one poll.
 const TURNS: usize = 8;
+/// A send this long is delivered before the next is written, so that its buffer can be refilled meanwhile.
+const LONG_SEND_BYTES: usize = 64 << 10;
 
 /// A posted buffer, or what a header says of one.
 #[derive(Clone, Copy)]
@@ -164,8 +166,10 @@ impl<P: Pipes> Mailbox<P> {
                 (outbox.sent, moved) = (outbox.sent + written, true);
                 if outbox.sent == HEADER_BYTES + envelope.bytes {
                     self.unflushed.push((peer, *envelope));
-                    outbox.queue.pop_front();
                     outbox.sent = 0;
+                    if outbox.queue.pop_front().is_some_and(|sent| sent.bytes >= LONG_SEND_BYTES) {
+                        break;
+                    }
                 }
             }
         }

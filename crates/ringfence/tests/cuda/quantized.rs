@@ -99,7 +99,12 @@ fn eight_bit_sums_have_the_bits_of_the_cpu_taking_turns() {
 
 #[test]
 fn eight_bit_sums_have_the_bits_of_the_cpu_side_by_side() {
-    Job::new(5).forcing("spin").run(cases);
+    Job::new(5).with(None, "STAND_IN_GPUS", "8").run(cases);
+}
+
+#[test]
+fn one_rank_rounds_as_it_does_on_the_cpu() {
+    Job::new(1).run(|me| compare::<bf16>(me, &me.everyone(), 3001, 0));
 }
 
 #[test]
