@@ -210,7 +210,7 @@ fn every_collective_graphs_pairs_and_schedules_run_on_the_stand_in_gpu() {
     assert!(rows(&mut on_gpu("all_gather --counts 1200007 --limit"))[0]["copy_us"].is_f64());
     rows(&mut on_gpu("all_reduce --counts 301 -G 2"));
     rows(&mut on_gpu("all_reduce_rms_norm -d bfloat16 --counts 7,9000 -G 2"));
-    assert_eq!(failure(&mut on_gpu("all_reduce_quantized")).0, 2);
+    rows(&mut on_gpu("all_reduce_quantized -d bfloat16 --counts 7,9000 -G 2"));
     rows(on_gpu("all_to_allv --counts 301 --library").arg(&*LIBNCCL));
     assert_eq!(
         rows(&mut on_gpu("all_to_allv -e 8 --pair --overlap-pair-pgs"))[0]["pair"]["wrong"],
