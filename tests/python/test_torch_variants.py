@@ -11,6 +11,8 @@ from torch.nn.functional import rms_norm
 from torch.nn.parallel import DistributedDataParallel
 
 import ringfence
+from ringfence._torch import variants
+from ringfence._torch.process_group import engine_of
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
 EPS = 1e-3
@@ -86,6 +88,11 @@ def test_quantized_sums_keep_their_bound(rank, size):
             ringfence.all_reduce_quantized(sums)
             assert ((sums - exact).abs() <= bound)[is_finite].all()
             assert_same(sums[~is_finite].double(), exact[~is_finite])
+            lost = terms[rank].clone()
+            variants.sum_quantized(engine_of(None), lost, torch.empty_like(lost))
+            lost = lost.double()
+            dist.all_reduce(lost)
+            assert ((sums + lost - exact).abs() <= bound * 0.7)[is_finite].all()
     ringfence.assert_replicas_equal(sums.nan_to_num())
 
     pairs = torch.ones(70, 2)

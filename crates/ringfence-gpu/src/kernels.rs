@@ -174,10 +174,11 @@ mod tests {
             |text: &str| text.lines().filter(|line| line.trim() == "griddepcontrol.wait;").count();
         let text = with_early_start(PTX);
         assert!(text.contains(".target sm_90"));
-        assert_eq!(waits(PTX), 0);
-        for name in ["collective", "normalize_rows"] {
-            assert!(waits(&with_early_start(&without_entry(name))) < waits(&text), "{name}");
-        }
+        let [collective, norm] = ["collective", "normalize_rows"]
+            .map(|name| waits(&text) - waits(&with_early_start(&without_entry(name))));
+        // The norm waits once for each kind of quad, and once where it has no rows.
+        assert_eq!((waits(PTX), collective, norm), (0, 1, 5));
+        assert_eq!(waits(&text), collective + norm);
     }
 
     #[test]
