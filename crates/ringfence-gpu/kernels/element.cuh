@@ -5,6 +5,8 @@
 #pragma once
 #include "machine.cuh"
 
+constexpr u32 INFINITE_BITS = 0x7f800000;
+
 __noinline__ u64 divide_integer(u64 raw, u64 sign, u32 divisor) {
   u64 mask = sign ? 2 * sign - 1 : ~0ull;
   return raw & sign ? 0 - ((0 - raw) & mask) / divisor : raw / divisor;
@@ -110,7 +112,6 @@ __noinline__ void store_element(u64 start, u64 index, Family family, float value
 }
 
 __noinline__ u32 narrow_float8(float wide, bool e4m3) {
-  constexpr u32 INFINITE = 0x7f800000;
   u32 bits = __float_as_uint(wide), magnitude = bits & 0x7fffffff;
   u32 dropped = e4m3 ? 20 : 21, rebias = (e4m3 ? 120 : 112) << 23, largest = e4m3 ? 0x7e : 0x7b;
   // Adding the anchor leaves the subnormal digits at the bottom, rounded by the hardware.
@@ -119,8 +120,8 @@ __noinline__ u32 narrow_float8(float wide, bool e4m3) {
   u32 half_to_even = (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
   u32 finite = magnitude < rebias + (1 << 23) ? __float_as_uint(anchored) - anchor
                                               : (magnitude - rebias + half_to_even) >> dropped;
-  u32 number = magnitude == INFINITE && !e4m3 ? 0x7c : least(finite, largest);
-  return (magnitude > INFINITE ? 0x7f : number) | bits >> 31 << 7;
+  u32 number = magnitude == INFINITE_BITS && !e4m3 ? 0x7c : least(finite, largest);
+  return (magnitude > INFINITE_BITS ? 0x7f : number) | bits >> 31 << 7;
 }
 
 // `variant` is 1 for e4m3, and 0 for e5m2, which is the top byte of a half.

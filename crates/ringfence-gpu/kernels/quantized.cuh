@@ -7,7 +7,6 @@
 constexpr u32 LANE_VALUES = QUANTIZED_GROUP / WARP;
 constexpr float STEPS = 126;
 constexpr int INFINITE_CODE = 127, NAN_CODE = -128;
-constexpr u32 INFINITE_BITS = 0x7f800000;
 
 struct Group {
   float scale;

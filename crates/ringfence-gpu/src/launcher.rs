@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringfence_core::select::GpuChoice;
-use ringfence_core::topology::Topology;
+use ringfence_core::topology::{Subgroup, Topology};
 use ringfence_core::{Call, CallKind, Request, Result, Selection};
 
 use self::exchange::Messages;
@@ -177,6 +177,21 @@ impl Launcher {
         }?;
         self.order.add(COLLECTIVES, stream, blocks);
         Ok(())
+    }
+
+    /// Runs one step of the call `whole`, which is what the ranks compare.
+    ///
+    /// # Safety
+    /// As for `run_on_host`.
+    unsafe fn run_step_on_host(
+        &mut self,
+        step: &Request,
+        whole: &Call,
+        context: Context<'_>,
+    ) -> Result<()> {
+        let selection = Selection::for_step(&self.topology, Subgroup::Host, step)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.run_on_host(step, &selection, whole, context) }
     }
 
     /// Two stretches of device memory. A shorter workspace is kept, since a graph may use it.

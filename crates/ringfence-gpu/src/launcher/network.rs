@@ -10,7 +10,7 @@ use ringfence_core::hierarchy::{GpuHierarchy, Phases, Pipeline, SLICES_IN_FLIGHT
 use ringfence_core::select::BuiltIn;
 use ringfence_core::topology::Subgroup;
 use ringfence_core::{
-    Blocks, Call, CallKind, ErrorKind, Premultiply, Request, Result, Selection, Span,
+    Blocks, CallKind, Error, ErrorKind, Premultiply, Request, Result, Selection, Span,
 };
 use smallvec::SmallVec;
 
@@ -89,7 +89,8 @@ impl Launcher {
                         }
                         Step::Run(Subgroup::Host, ref step) => {
                             handoff.flush(&self.gpu, &mut self.order)?;
-                            self.run_step_on_host(step, &selection.call, context)?;
+                            self.run_step_on_host(step, &selection.call, context)
+                                .inspect_err(|error| self.await_verdict(error))?;
                         }
                         Step::Run(subgroup, ref step) => {
                             let parts = [None, part(BuiltIn::Step(subgroup))];
@@ -105,23 +106,15 @@ impl Launcher {
         }
     }
 
-    unsafe fn run_step_on_host(
-        &mut self,
-        step: &Request,
-        whole: &Call,
-        context: Context<'_>,
-    ) -> Result<()> {
-        let selection = Selection::for_step(&self.topology, Subgroup::Host, step)?;
-        // SAFETY: the promise on this block.
-        let enqueued = unsafe { self.run_on_host(step, &selection, whole, context) };
+    /// Holds a mismatch back for a while, so that the proxies' verdict on all ranks comes first.
+    fn await_verdict(&self, error: &Error) {
         let began = Instant::now();
-        while enqueued.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch)
+        while error.kind() == ErrorKind::Mismatch
             && self.gpu.control.peers.failure().is_none()
             && began.elapsed() < VERDICT_TIME
         {
             back_off(began);
         }
-        enqueued
     }
 
     /// Has the proxy run `request` on a copy in `slot`. Returns the copies that fetch the result.

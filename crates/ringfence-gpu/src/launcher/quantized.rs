@@ -4,7 +4,6 @@
 //! travel in the 8-bit format, as the bytes of an all-to-all and an all-gather. Kernels on each
 //! rank's own memory convert and sum them.
 
-use ringfence_core::topology::Subgroup;
 use ringfence_core::{
     Blocks, CallKind, DataType, QUANTIZED_GROUP, Request, Result, Selection, Span, quantized_bytes,
 };
@@ -51,21 +50,22 @@ impl Launcher {
             terms[rank] = element(input, start);
             terms.push(own.first().address);
 
-            let exchange = |launcher: &mut Self, kind, input, output| {
-                let step = Request::new(kind, DataType::U8, input, output);
-                let own = Selection::for_step(&launcher.topology, Subgroup::Host, &step)?;
-                // SAFETY: the step names only the workspace, which lasts as long as the communicator.
-                unsafe { launcher.run_on_host(&step, &own, &selection.call, context) }
-            };
+            let scatter = Request::new(
+                CallKind::AllToAll,
+                DataType::U8,
+                all.clone(),
+                shares(received, 0, ranks),
+            );
+            let gather = Request::new(CallKind::AllGather, DataType::U8, own, all);
             // SAFETY: the promise on this block. The workspace holds a share for each rank, twice.
             unsafe {
                 for (from, to) in [(0, start), (end, count)] {
                     let operands = [element(input, from), sent + quantized_bytes(from)];
                     self.move_quantized(request, (&operands, 0), to - from, stream)?;
                 }
-                exchange(self, CallKind::AllToAll, all.clone(), shares(received, 0, ranks))?;
+                self.run_step_on_host(&scatter, &selection.call, context)?;
                 self.move_quantized(request, (&terms, rank), end - start, stream)?;
-                exchange(self, CallKind::AllGather, own, all)?;
+                self.run_step_on_host(&gather, &selection.call, context)?;
                 self.move_quantized(request, (&[sent, element(output, 0)], 1), count, stream)?;
             }
         }

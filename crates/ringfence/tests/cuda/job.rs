@@ -19,6 +19,11 @@ pub fn on_real_gpu() -> bool {
     env::var_os("TEST_ON_GPU").is_some()
 }
 
+/// The stand-in is slow, and so is a memory checker.
+pub fn takes_all_cases() -> bool {
+    on_real_gpu() && env::var_os("TEST_SAMPLED").is_none()
+}
+
 /// The project's root, or a copy of its schedules and of `../shared` beside prebuilt tests.
 pub fn project() -> PathBuf {
     env::var_os("TEST_PROJECT")

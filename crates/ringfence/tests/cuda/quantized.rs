@@ -5,7 +5,7 @@ use ringfence::raw::{Blocks, CallKind, Request, Span};
 use ringfence::{Communicator, DataType, ErrorKind, Result};
 use ringfence_gpu::DeviceBuffer;
 
-use crate::job::{Job, Rank, on_real_gpu, sum};
+use crate::job::{Job, Rank, sum, takes_all_cases};
 use crate::norm::guarded;
 use crate::variants::{Float, check_quantized_by, quantized};
 
@@ -68,7 +68,7 @@ fn cases(me: &Rank) {
     // Several slices. Within a host one is too long for the stand-in.
     if group.cuda_path() == Some("network") {
         compare::<f32>(me, &group, (1 << 20) + 333, 0);
-    } else if on_real_gpu() && std::env::var_os("TEST_SAMPLED").is_none() {
+    } else if takes_all_cases() {
         compare::<bf16>(me, &group, 8_000_001, 0);
     }
     assert_eq!(group.failure(), None);

@@ -9,7 +9,7 @@ use ringfence_gpu::Stream;
 use ringfence_plan::Schedule;
 
 use crate::case::{Bench, Case, Form, Message, Scale};
-use crate::job::{Rank, on_real_gpu, project, sum};
+use crate::job::{Rank, on_real_gpu, project, sum, takes_all_cases};
 
 const FORMS: [Form; 5] = [Form::OutOfPlace, Form::InPlace, Form::Mixed, Form::Listed, Form::Uneven];
 
@@ -17,10 +17,9 @@ fn kinds() -> impl Iterator<Item = CallKind> {
     CallKind::ALL.iter().copied().filter(|kind| !kind.is_point_to_point() && !kind.is_variant())
 }
 
-/// The stand-in is slow, and so is a memory checker. They take one in `step` of the cases.
+/// All the cases, or else one in `step`.
 fn sample<T>(cases: Vec<T>, step: usize) -> impl Iterator<Item = T> {
-    let takes_all = on_real_gpu() && std::env::var_os("TEST_SAMPLED").is_none();
-    cases.into_iter().step_by(if takes_all { 1 } else { step })
+    cases.into_iter().step_by(if takes_all_cases() { 1 } else { step })
 }
 
 pub fn collectives(me: &Rank) {
